@@ -1,0 +1,1 @@
+"""The drivers, behind one seam. Importing this package loads none of them."""

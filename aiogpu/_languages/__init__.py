@@ -1,0 +1,1 @@
+"""Kernel languages: bytes in, data out. No driver and no event loop."""

@@ -1,0 +1,66 @@
+"""What a kernel takes, in the same terms for every language."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    offset: int
+    type: "Type"
+
+
+@dataclass(frozen=True)
+class Type:
+    """A type with its exact layout on the device.
+
+    - scalar: `dtype` is a NumPy code such as "f4" or "u1".
+    - array: `count` of `element`, `stride` bytes apart. Vectors are arrays, matrices are arrays
+      of columns (whose own `stride` expresses row-major order), and a `count` of 0 is unsized.
+    - struct: `members`.
+    - opaque: `void`, or a type whose layout is not known; `size` is 0 if that is unknown too.
+    """
+
+    kind: Literal["scalar", "array", "struct", "opaque"]
+    name: str  # as the user would write it: "float4", "vec3", "struct Particle"
+    size: int  # with trailing padding
+    dtype: str = ""
+    element: "Type | None" = None
+    count: int = 0
+    stride: int = 0
+    members: tuple[Member, ...] = ()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One argument of a kernel.
+
+    - buffer: an OpenCL `global` or `constant` pointer, or a Vulkan storage buffer. `type` is the
+      element: the pointee, the element of a block that is one array, or else the block itself.
+    - uniform: a Vulkan uniform block; `type` is the block.
+    - value: an OpenCL argument by value, or a push-constant member at `offset`.
+    - local: an OpenCL `local` pointer.
+    - unsupported: an image, a sampler and the like; `Signature.unsupported` says which.
+    """
+
+    name: str
+    kind: Literal["buffer", "uniform", "value", "local", "unsupported"]
+    type: Type
+    readonly: bool = False
+    set: int = 0
+    binding: int = 0
+    offset: int = 0
+    aliases: tuple[Type, ...] = ()  # other element types declared at the same binding
+    min_size: int = 0  # bytes that a Vulkan block needs ahead of its unsized array
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    parameters: tuple[Parameter, ...]  # in the order in which a launch takes them
+    # Fixed by the shader (after specialisation) or by `reqd_work_group_size`.
+    local_size: tuple[int, int, int] | None = None
+    push_size: int = 0  # the end of the last push-constant member
+    unsupported: str = ""  # why the kernel can't be launched, if so
+    uses_globals: bool = False  # its program has writable program-scope variables

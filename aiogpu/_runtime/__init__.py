@@ -1,0 +1,1 @@
+"""Devices, buffers, kernels, streams and graphs, on the event loop."""

@@ -1,0 +1,1 @@
+"""The rules of ordering. No driver and no event loop."""
