@@ -1,0 +1,76 @@
+"""Cuts OpenCL C into tokens and directives, without preprocessing it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aiogpu._languages.text import COMMENT, LITERAL, strip_comments
+
+OPENING = frozenset("([{")
+CLOSING = frozenset(")]}")
+IFS = frozenset({"if", "ifdef", "ifndef"})
+ELSES = frozenset({"else", "elif", "elifdef", "elifndef"})
+CONDITIONALS = IFS | ELSES | {"endif"}
+INCLUDES = frozenset({"include", "include_next", "import"})
+
+_CODE = rf"\.?\d(?:[eEpP][+-]|[\w.$])*+|[\w$]++|{LITERAL}|\#\#|\.\.\.|<%|%>|<:|:>|%:|\?\?|\S"
+_TOKEN = re.compile(_CODE)
+_LEXEME = re.compile(
+    rf"(?P<skip>{COMMENT}|\\[ \t]*+\n)"
+    rf"|(?P<directive>\#(?:[^\n/\\\"']++|\\[ \t]*+\n|{COMMENT}|{LITERAL}|[/\\])*+)"
+    rf"|{_CODE}"
+)
+_DIRECTIVE = re.compile(r"#\s*+(\w*+)\s*+(.*)", re.S)
+
+
+@dataclass(frozen=True)
+class Directive:
+    start: int
+    end: int
+    name: str  # "define", "if" and so on
+    rest: str  # on one line, with no comments
+
+
+def tokenize(code: str) -> list[str]:
+    """The tokens of text that has no comments."""
+    return _TOKEN.findall(code)
+
+
+def is_word(token: str) -> bool:
+    return token[0].isalpha() or token[0] in "_$"
+
+
+def lex(text: str) -> Iterator[tuple[str, int] | Directive]:
+    """Each directive, and each token with its position. Code under `#if 0` is left out."""
+    dead = 0  # conditionals open since an `#if 0`
+    for match in _LEXEME.finditer(text):
+        kind = match.lastgroup
+        if kind is None:
+            if not dead:
+                yield match[0], match.start()
+        elif kind == "directive":
+            parts = _DIRECTIVE.match(strip_comments(match[0]))
+            assert parts is not None
+            name, rest = parts[1], parts[2].strip()
+            if dead == 1 and (name in ELSES or name == "endif"):
+                dead = 0
+            if dead:
+                dead += (name in IFS) - (name == "endif")
+            else:
+                yield Directive(match.start(), match.end(), name, rest)
+                dead = name == "if" and rest == "0"
+
+
+def depths(tokens: list[str]) -> list[int]:
+    """How many brackets are open around each token. A bracket is outside of itself."""
+    result, depth = [], 0
+    for token in tokens:
+        depth -= token in CLOSING
+        result.append(depth)
+        depth += token in OPENING
+    return result
+
+
+def balanced(tokens: list[str]) -> bool:
+    levels = depths(tokens)
+    return not tokens or (min(levels) == levels[-1] == 0 and tokens[-1] not in OPENING)

@@ -1,0 +1,143 @@
+"""Source files as people save them: their encoding, their language and what they include."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from aiogpu._errors import BuildError
+from aiogpu._languages.limits import check_source_size
+
+Language = Literal["opencl", "glsl", "slang"]
+
+# The repeats are possessive and the closing marks optional, so that no match is ever retried.
+COMMENT = r"//(?:[^\\\n]++|\\[ \t]*+\n|\\)*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?"
+LITERAL = r""""(?:[^"\\\n]++|\\[\s\S])*+"?|'(?:[^'\\\n]++|\\[\s\S])*+'?"""
+SPLICE = re.compile(r"\\[ \t]*+\n")
+
+_COMMENT_OR_LITERAL = re.compile(f"{COMMENT}|{LITERAL}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BOMS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+def decode(data: bytes) -> str:
+    """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
+    check_source_size(len(data))
+    if encoding := _wide_encoding(data):
+        try:
+            return normalise(data.decode(encoding))
+        except UnicodeDecodeError as error:
+            raise BuildError(f"the source is not text, or is damaged {encoding}") from error
+    # Stray bytes alone are taken as Latin-1: one file often has comments in both encodings.
+    text = data.decode("utf-8", "surrogateescape")
+    if _SURROGATE.search(text):
+        if _CONTROL.search(text):
+            raise BuildError("the source is not text: it holds binary data")
+        text = text.translate({0xDC00 + byte: byte for byte in range(0x80, 0x100)})
+    return normalise(text)
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    for mark, encoding in _BOMS:
+        if data.startswith(mark):
+            return encoding
+    # Code is mostly ASCII, which these encodings pad with zeros in fixed places.
+    head = data[:4096]
+    if b"\0" not in head:
+        return None
+    zeros = [2 * head[i::4].count(0) > len(head[i::4]) for i in range(4)]
+    if zeros[1] and zeros[2]:
+        return "utf-32-le" if zeros[3] else "utf-32-be"
+    return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+
+
+def normalise(text: str) -> str:
+    """Text with no byte order mark and plain line feeds, which can be encoded as UTF-8."""
+    check_source_size(len(text))
+    # Marks also turn up in the middle, where files were joined.
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    if (at := text.find("\0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise BuildError(f"the source is not text: line {line} holds a NUL character")
+    text = text.removesuffix("\x1a")  # the end-of-file mark of DOS editors
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def strip_comments(text: str) -> str:
+    """The text as directives see it: continued lines joined, and a space for each comment."""
+    return _COMMENT_OR_LITERAL.sub(
+        lambda match: " " if match[0][0] == "/" else match[0], SPLICE.sub("", text)
+    )
+
+
+_SUFFIXES: dict[str, Language] = {
+    "cl": "opencl",
+    "clh": "opencl",
+    "ocl": "opencl",
+    "opencl": "opencl",
+    "comp": "glsl",
+    "glsl": "glsl",
+    "slang": "slang",
+    "hlsl": "slang",
+}
+_SIGNS: tuple[tuple[Language, re.Pattern[str]], ...] = (  # the surest first
+    ("slang", re.compile(r"\[\s*+(?:numthreads|shader)\s*+\(")),
+    ("glsl", re.compile(r"^[ \t]*+#[ \t]*+version[ \t]++\d", re.M)),
+    ("opencl", re.compile(r"\b(?:__kernel|kernel\s++(?:void|__attribute__)|void\s++kernel\s+\w)")),
+    ("glsl", re.compile(r"\blayout\s*+\(\s*+(?:local_size_|std\d|binding|set\b|push_constant)")),
+    ("slang", re.compile(r"StructuredBuffer\s*+<|ByteAddressBuffer\b|\bSV_\w|^import\s", re.M)),
+    ("opencl", re.compile(r"\b(?:__global|__constant|get_global_id|global\s++\w|OPENCL)")),
+    ("glsl", re.compile(r"\bgl_[A-Z]|\b[iu]?vec[234]\b")),
+)
+
+
+def guess_language(text: str, filename: str | None = None) -> Language | None:
+    """The language, by the file's suffix or else by the code. None if nothing tells."""
+    if filename and "." in filename and (found := _SUFFIXES.get(filename.split(".")[-1].lower())):
+        return found
+    code = strip_comments(text)
+    return next((language for language, sign in _SIGNS if sign.search(code)), None)
+
+
+@dataclass(frozen=True)
+class Includes:
+    """The files that a text may read, including those under a false `#if`."""
+
+    names: tuple[str, ...]
+    certain: bool  # False if a macro supplies some name, so that there may be others
+
+
+_NAME = r"""[ \t]*+(?:"([^"\n]*+)"|<([^<>\n]*+)>)?"""
+_INCLUDE = re.compile(
+    r"(?:^[ \t\f\v]*+(?:#|%:|\?\?=)[ \t]*+(?:include_next|include|import|embed)\b"
+    r"|__has_include(?:_next)?[ \t]*+\()" + _NAME,
+    re.M,
+)
+_IMPORT = re.compile(
+    r"""\b(?:import|__import|__include|implementing)\b\s*+(?:"([^"\n]*+)"|([\w.]++))\s*+;"""
+)
+
+
+def scan_includes(text: str, language: str | None = None) -> Includes:
+    """The names in `#include` and `__has_include`, and for Slang the files of imported modules."""
+    if not any(word in text for word in ("include", "import", "implementing", "embed", "\\\n")):
+        return Includes((), True)
+    code = strip_comments(text)
+    names = [match[1] or match[2] for match in _INCLUDE.finditer(code)]
+    if language in (None, "slang"):
+        for quoted, dotted in _IMPORT.findall(code):
+            stem = quoted.removesuffix(".slang") or dotted.replace(".", "/")
+            names += [f"{stem}.slang", f"{stem.replace('_', '-')}.slang"]  # Slang tries both
+    return Includes(tuple(dict.fromkeys(filter(None, names))), all(names))
+
+
+def find_includes(text: str, language: str | None = None) -> list[str] | None:
+    """The names that `scan_includes` finds, or None if there may be others."""
+    found = scan_includes(text, language)
+    return list(found.names) if found.certain else None
