@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from aiogpu._languages.opencl.tokens import Directive, balanced, is_word, tokenize
@@ -59,13 +59,13 @@ class Macros:
         for name, value in defines:
             self.add(Directive(-1, -1, "define", f"{name} {value}"), sure=True)
 
-    def reaching(self, tokens: Iterable[str]) -> set[str]:
+    def reaching(self, tokens: Iterable[str], skip: Container[str] = ()) -> set[str]:
         """These tokens, and the macros that may expand to one of them."""
-        found = set(tokens)
+        found = {token for token in tokens if token not in skip}
         pending = list(found)
         while pending:
             for name in self._users.get(pending.pop(), ()):
-                if name not in found:
+                if name not in found and name not in skip:
                     found.add(name)
                     pending.append(name)
         return found

@@ -1,0 +1,207 @@
+import pyopencl as cl
+import pytest
+
+from aiogpu._backends.opencl.signatures import read_signatures
+from aiogpu._languages.opencl.declarations import Declarations
+from aiogpu._languages.opencl.probe import Probe
+from aiogpu._languages.opencl.signatures import Argument, base_name, make_signature
+from tests.languages.opencl_driver import build, context
+
+HEADER = """
+#ifndef SHAPES_H
+#define SHAPES_H
+#define WITH_TAG 1
+typedef struct Point { float x, y; } Point;
+#endif
+"""
+TYPES = """
+#include "shapes.h"
+typedef REAL real;
+#if __OPENCL_C_VERSION__ >= 100
+typedef short index;
+typedef struct { int now; } Versioned;
+#else
+typedef long index;
+typedef struct { float old; char older; } Versioned;
+#endif
+typedef uchar3 rgb;
+typedef half storage;
+typedef enum { LEFT = -1, RIGHT } Side;
+typedef float Row[3];
+typedef Point Place;
+typedef sampler_t Sampler;
+#define ALIGNED(n) __attribute__((aligned(n)))
+#define COUNT (1 + 1)
+struct Body {
+    char flag;
+    float3 velocity;
+    Place path[COUNT];
+    Row rows[2];
+    struct { short low, high; } range;
+#if WITH_TAG
+    uchar tag;
+#endif
+#ifdef NOT_DEFINED
+    uchar absent;
+#endif
+    real mass;
+};
+typedef struct __attribute__((packed)) { char a; int b; } Packed;
+typedef struct { char a; int b ALIGNED(16); } ALIGNED(64) Wide;
+typedef union { int i; float f; } Either;
+#define MORE char hidden;
+typedef struct { char a; MORE int b; } Hidden;
+#define FLEETING
+typedef struct {
+    char a;
+#ifdef FLEETING
+    char b;
+#endif
+    int c;
+} Unstable;
+#undef FLEETING
+#define MAKE(name) typedef struct { int a; } name;
+MAKE(Made)
+kernel void scalars(real r, index i, rgb c, Side s, global const real *p, global storage *h,
+                    global size_t *z) {}
+kernel void structs(struct Body body, Packed packed, global Wide *wide, Versioned versioned) {}
+kernel void murky(Either either, Hidden hidden, Unstable unstable, Made made) {}
+kernel void sampled(Sampler s) {}
+#define real int
+"""
+PLAIN = """
+kernel __attribute__((reqd_work_group_size(4, 2, 1)))
+void plain(global const float *a, constant int *b, global unsigned int *restrict c,
+           local float4 *d, float3 e, unsigned char f, global void *g, global float *const h) {}
+kernel void pictures(read_only image2d_t picture, sampler_t how) {}
+"""
+
+
+def signatures_of(text, headers=None, options=""):
+    probes = []
+
+    def build_probe(extra):
+        probes.append(extra)
+        return build(text + extra, options)
+
+    program = build(text, options)
+    found = read_signatures(context(), program, text, headers or {}, build_probe)
+    return {signature.name: signature for signature in found}, probes
+
+
+@pytest.fixture(scope="module")
+def declared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("headers")
+    (folder / "shapes.h").write_text(HEADER)
+    found, probes = signatures_of(TYPES, {"shapes.h": HEADER}, f"-DREAL=float -I{folder}")
+    assert len(probes) == 1
+    return found
+
+
+def types_of(signature):
+    return {parameter.name: parameter.type for parameter in signature.parameters}
+
+
+def layout(struct):
+    return [(member.name, member.offset, member.type.size) for member in struct.members]
+
+
+def test_builtin_types_need_no_probe():
+    found, probes = signatures_of(PLAIN)
+    assert not probes
+    assert found["plain"].local_size == (4, 2, 1)
+    assert not found["plain"].unsupported
+    assert [(p.kind, p.type.name, p.type.size, p.readonly) for p in found["plain"].parameters] == [
+        ("buffer", "float", 4, True),
+        ("buffer", "int", 4, True),
+        ("buffer", "uint", 4, False),
+        ("local", "float4", 16, False),
+        ("value", "float3", 16, False),
+        ("value", "uchar", 1, False),
+        ("buffer", "void", 0, False),
+        ("buffer", "float", 4, False),
+    ]
+    assert found["pictures"].local_size is None
+    assert found["pictures"].unsupported == (
+        "argument 'picture' is an image; argument 'how' is a sampler"
+    )
+
+
+def test_typedefs_are_what_the_compiler_made_of_them(declared):
+    types = types_of(declared["scalars"])
+    assert [types[name].dtype for name in "risphz"] == ["f4", "i2", "i4", "f4", "f2", "u8"]
+    assert types["r"].name == "real"
+    assert (types["c"].size, types["c"].count, types["c"].element.dtype) == (4, 3, "u1")
+    assert declared["sampled"].unsupported == "argument 's' is a sampler"
+
+
+def test_struct_layouts(declared):
+    types = types_of(declared["structs"])
+    assert layout(types["body"]) == [
+        ("flag", 0, 1),
+        ("velocity", 16, 16),
+        ("path", 32, 16),
+        ("rows", 48, 24),
+        ("range", 72, 4),
+        ("tag", 76, 1),
+        ("mass", 80, 4),
+    ]
+    assert types["body"].size == 96
+    _, _, path, rows, range_, _, mass = (member.type for member in types["body"].members)
+    assert (path.count, path.stride, layout(path.element)) == (2, 8, [("x", 0, 4), ("y", 4, 4)])
+    assert (rows.count, rows.element.count, rows.element.element.dtype) == (2, 3, "f4")
+    assert layout(range_) == [("low", 0, 2), ("high", 2, 2)]
+    assert mass.dtype == "f4"
+    assert (layout(types["packed"]), types["packed"].size) == ([("a", 0, 1), ("b", 1, 4)], 5)
+    assert (layout(types["wide"]), types["wide"].size) == ([("a", 0, 1), ("b", 16, 4)], 64)
+    assert layout(types["versioned"]) == [("now", 0, 4)]
+
+
+def test_what_cannot_be_known_is_opaque_with_its_size(declared):
+    found = [(each.kind, each.size) for each in types_of(declared["murky"]).values()]
+    assert found == [("opaque", 4), ("opaque", 8), ("opaque", 8), ("opaque", 4)]
+
+
+def test_a_type_that_cannot_be_probed_costs_no_other():
+    text = "typedef int n; struct Never; kernel void k(global struct Never *p, n count) {}"
+    types = types_of(signatures_of(text)[0]["k"])
+    assert (types["p"].kind, types["count"].dtype) == ("opaque", "i4")
+
+
+def test_a_failing_probe_leaves_types_opaque():
+    text = "typedef int n; struct Never; kernel void k(global struct Never *p, n count) {}"
+
+    def refuse(extra):
+        raise cl.RuntimeError("no")
+
+    (found,) = read_signatures(context(), build(text), text, {}, refuse)
+    assert [parameter.type.kind for parameter in found.parameters] == ["opaque", "opaque"]
+
+
+@pytest.mark.parametrize("levels", [20, 48, 2000])
+def test_a_struct_that_doubles_at_each_level_is_not_probed(levels):
+    text = "typedef struct {} E0; typedef int fine;" + "".join(
+        f"typedef struct {{ E{i} a, b; }} E{i + 1};" for i in range(levels)
+    )
+    probe = Probe([f"E{levels}", "fine"], Declarations(text))
+    assert list(probe.read([0] * probe.count)) == ["fine"]
+    assert "E0" not in probe.source
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("unsigned int*", "uint"),
+        ("const __global float *", "float"),
+        ("signed char", "char"),
+        ("float __attribute__((ext_vector_type(4)))*", "float4"),
+        ("struct  globals*", "struct globals"),
+    ],
+)
+def test_spellings_of_drivers(spelling, name):
+    assert base_name(spelling) == name
+
+
+def test_pipes_are_unsupported():
+    found = make_signature("k", [Argument("p", "int", "global", pipe=True, has_access=True)], {})
+    assert found.unsupported == "argument 'p' is a pipe"
