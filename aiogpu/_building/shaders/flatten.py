@@ -1,0 +1,235 @@
+"""GLSL units and all that they include, as one text that keeps the user's line numbers.
+
+The three compilers differ in what they can do: only glslang's command links (and not where one
+unit sets the local size by a constant), and the library in slangpy has no `#include`. One text
+gives the same result with all of them.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiogpu._building.shaders.lines import WORD, Line, find_guard, logical_lines
+from aiogpu._building.shaders.unit import Unit
+from aiogpu._errors import BuildError
+from aiogpu._languages.limits import MAX_INCLUDE_DEPTH, MAX_SOURCE_SIZE
+from aiogpu._languages.text import decode, normalise
+
+_TARGET = re.compile(r'"([^"]++)"|<([^>]++)>')
+_ALIAS = re.compile(r'"?aiogpu-file-(\d{1,9})"?')
+_DEFAULT_VERSION = "450"
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    alias: str  # names may hold quotes and the like, so the compiler is never told them
+    lines: list[Line]
+    guard: str  # the macro of its include guard, if it has one
+    once: bool  # it says `#pragma once`
+
+
+@dataclass(eq=False)
+class _Branch:
+    """One side of an `#if`."""
+
+    level: int
+
+
+class Flattened:
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.sources: dict[str, str] = {}  # for quoting in errors
+        self._files: dict[tuple[str, str], _File] = {}
+        self._out: list[str] = []
+        self._size = 0
+        self._versions: list[str] = []
+        self._declarations: dict[str, int] | None = {} if len(units) > 1 else None
+        for unit in units:
+            self._unit(unit)
+        version = max(self._versions, default=_DEFAULT_VERSION)
+        extension = "#extension GL_GOOGLE_cpp_style_line_directive : enable\n"
+        self.text = f"#version {version}\n{extension}{''.join(self._out)}"
+
+    def rename(self, log: str) -> str:
+        """The log, with the user's own file names."""
+        names = {file.alias: file.name for file in self._files.values()}
+        return _ALIAS.sub(lambda match: names.get(match[0].strip('"'), match[0]), log)
+
+    def _emit(self, text: str) -> None:
+        self._size += len(text)
+        if self._size > MAX_SOURCE_SIZE:
+            raise BuildError(
+                f"With all that it includes, the source is over the limit of {MAX_SOURCE_SIZE:,} "
+                "bytes. Does a header without a guard include itself?"
+            )
+        self._out.append(text)
+
+    def _resume(self, file: _File, number: int) -> None:
+        self._emit(f'#line {number} "{file.alias}"\n')
+
+    def _file(self, name: str, text: str) -> _File:
+        if (name, text) not in self._files:
+            self.sources[name] = clean = normalise(text)
+            lines = list(logical_lines(clean))
+            once = any((line.directive, line.argument) == ("pragma", "once") for line in lines)
+            alias = f"aiogpu-file-{len(self._files)}"
+            self._files[name, text] = _File(name, alias, lines, find_guard(lines), once)
+        return self._files[name, text]
+
+    def _unit(self, unit: Unit) -> None:
+        self._headers = {os.path.normpath(name): text for name, text in dict(unit.headers).items()}
+        self._folders = unit.include_dirs
+        self._found: dict[tuple[str, str], _File | None] = {}
+        self._macros: dict[str, set[str]] = {}  # all definitions that each name has had
+        self._undefined: set[str] = set()
+        # The open `#if` branches, and in which of them each guarded header was last read.
+        self._branches = [_Branch(0)]
+        self._read_in: dict[str, _Branch] = {}
+        self._active: Counter[str] = Counter()
+        self._braces = 0
+        self._between = True  # no declaration is under way
+        defines = "".join(f"#define {name} {value}\n" for name, value in dict(unit.defines).items())
+        if defines:
+            self._expand(self._file("<defines>", defines), 0)
+        self._expand(self._file(unit.name, unit.text), 0)
+        if self._declarations is not None:  # a unit's macros are its own
+            self._emit("".join(f"#undef {name}\n" for name in self._macros if name[:3] != "GL_"))
+
+    def _find(self, name: str, parent: _File) -> _File | None:
+        if (name, parent.alias) not in self._found:
+            self._found[name, parent.alias] = self._search(name, os.path.dirname(parent.name))
+        return self._found[name, parent.alias]
+
+    def _search(self, name: str, beside: str) -> _File | None:
+        paths = [os.path.normpath(os.path.join(top, name)) for top in (beside, "", *self._folders)]
+        for path in paths:
+            if path in self._headers:
+                return self._file(path, self._headers[path])
+        # The working directory is no place to look, unless it was named.
+        for path in [*filter(os.path.isabs, paths[:2]), *paths[2:]]:
+            if os.path.isfile(path):
+                try:
+                    return self._file(path, decode(Path(path).read_bytes()))
+                except OSError as error:
+                    raise BuildError(f"{path} can't be read: {error.strerror}") from error
+        return None
+
+    def _include(self, line: Line, parent: _File, depth: int) -> None:
+        # Errors are left to the compiler, which alone knows whether this line is under a false #if.
+        target = _TARGET.fullmatch(line.argument)
+        if target is None:
+            return self._emit("#error include takes a file name in quotes\n")
+        name = target[1] or target[2]
+        file = self._find(name, parent)
+        quoted = '"' + re.sub(r'["\\]', "/", name) + '"'
+        if file is None:
+            return self._emit(f"#error cannot find the included file {quoted}\n")
+        if self._is_read(file):
+            return None
+        if depth >= MAX_INCLUDE_DEPTH or self._active[file.alias] > 8:
+            return self._emit(f"#error {quoted} is included too many levels deep\n")
+        self._read_in[file.alias] = self._branches[-1]
+        if file.once:
+            mark = file.alias.upper().replace("-", "_")
+            self._macros.setdefault(mark, set())
+            self._emit(f"#ifndef {mark}\n#define {mark}\n")
+        self._expand(file, depth + 1)
+        return self._emit("#endif\n" * file.once)
+
+    def _is_read(self, file: _File) -> bool:
+        """Whether its guard is sure to be set, so that a copy would only make the text longer."""
+        if file.alias not in self._read_in:
+            return False
+        branch = self._read_in[file.alias]
+        guarded = file.once or (bool(file.guard) and file.guard not in self._undefined)
+        return guarded and branch in self._branches[branch.level : branch.level + 1]
+
+    def _expand(self, file: _File, depth: int) -> None:
+        self._active[file.alias] += 1
+        self._resume(file, 1)
+        # A guard that is open for certain adds no doubt about what is included under it.
+        certain = bool(file.guard) and file.guard not in self._macros
+        base = len(self._branches)
+        statement: list[Line] = []  # what may become one declaration, outside any braces
+        for line in file.lines:
+            kind = line.directive
+            if kind is None and self._declarations is not None:
+                self._take(file, line, statement)
+                continue
+            self._flush(statement)
+            if kind == "include":
+                self._resume(file, line.number)
+                self._include(line, file, depth)
+            elif kind == "version":
+                self._versions.append(line.argument)
+            elif (kind, line.argument) != ("pragma", "once") and not _is_ours(line):
+                self._emit(line.text)
+            if kind in ("define", "undef"):
+                self._macros.setdefault(line.macro, set()).add(line.argument)
+                if kind == "undef":
+                    self._undefined.add(line.macro)
+            elif kind in ("if", "ifdef", "ifndef"):
+                self._branches.append(self._branches[-1] if certain else self._branch())
+                certain = False
+            elif kind in ("else", "elif", "endif") and len(self._branches) > base:
+                self._branches.pop()
+                if kind != "endif":
+                    self._branches.append(self._branch())
+            # The last three, because a `#line` in a branch that was skipped had no effect.
+            if kind in ("include", "version", "pragma", "extension", "else", "elif", "endif"):
+                self._resume(file, line.following)
+        self._flush(statement)
+        self._active[file.alias] -= 1
+
+    def _branch(self) -> _Branch:
+        return _Branch(len(self._branches))
+
+    def _take(self, file: _File, line: Line, statement: list[Line]) -> None:
+        if statement or (line.code and self._between):
+            statement.append(line)
+        else:
+            self._emit(line.text)
+        if line.code:
+            self._braces += line.code.count("{") - line.code.count("}")
+            self._between = not self._braces and line.code.endswith((";", "}"))
+        if self._between and statement and line.code.endswith(";"):
+            self._declare(file, statement)
+            statement.clear()
+        elif self._between:
+            self._flush(statement)
+
+    def _flush(self, statement: list[Line]) -> None:
+        self._emit("".join(line.text for line in statement))
+        statement.clear()
+
+    def _declare(self, file: _File, lines: list[Line]) -> None:
+        """Linked units may repeat a block, a struct or a global; one text must have it once."""
+        assert self._declarations is not None
+        code = " ".join(line.code for line in lines)
+        text = "".join(line.text for line in lines)
+        # Only what is spelt alike, macros and all, is the same declaration.
+        words = dict.fromkeys(WORD.findall(code))
+        queue = list(words)
+        for word in queue:
+            for definition in sorted(self._macros.get(word, ())):
+                code += f" #{definition}"
+                fresh = [new for new in WORD.findall(definition) if new not in words]
+                words.update(dict.fromkeys(fresh))
+                queue += fresh
+        self._size += len(code)
+        key = " ".join(re.findall(r"\w++|\S", code))
+        mark = f"AIOGPU_DECLARED_{self._declarations.setdefault(key, len(self._declarations))}"
+        self._emit(f"#ifndef {mark}\n#define {mark}\n")
+        self._resume(file, lines[0].number)
+        self._emit(f"{text}#endif\n")
+        self._resume(file, lines[-1].following)
+
+
+def _is_ours(line: Line) -> bool:
+    return line.directive == "extension" and line.macro in (
+        "GL_GOOGLE_include_directive",
+        "GL_ARB_shading_language_include",
+    )

@@ -1,0 +1,57 @@
+"""Finds the shader compilers, without running or loading any."""
+
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from aiogpu._errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Compiler:
+    kind: Literal["glslang", "glslc", "glslang-library", "slang"]
+    path: str
+
+
+def find_compiler(language: str) -> Compiler:
+    if language == "slang":
+        if path := _bundled("slang-compiler"):
+            return Compiler("slang", path)
+        raise UnsupportedError("Building Slang needs its compiler: pip install 'aiogpu[slang]'")
+    if path := shutil.which("glslangValidator") or shutil.which("glslang"):
+        return Compiler("glslang", os.path.abspath(path))
+    if path := shutil.which("glslc"):
+        return Compiler("glslc", os.path.abspath(path))
+    if path := _bundled("slang-glslang"):
+        return Compiler("glslang-library", path)
+    raise UnsupportedError(
+        "Building GLSL needs a compiler: pip install 'aiogpu[slang]', or put glslangValidator or "
+        "glslc on the PATH (apt install glslang-tools, brew install glslang, or the Vulkan SDK)."
+    )
+
+
+def compiler_identity(language: str) -> str:
+    """For cache keys: changes whenever the output for this language may."""
+    if language == "spirv":
+        return "spirv"
+    try:
+        compiler = find_compiler(language)
+        path = os.path.realpath(compiler.path)
+        status = os.stat(path)
+    except (UnsupportedError, OSError):
+        return "none"  # the build that follows says what is missing
+    # The names of slangpy's libraries hold their version.
+    return f"{compiler.kind} {path} {status.st_size} {status.st_mtime_ns}"
+
+
+def _bundled(name: str) -> str | None:
+    """A library in the slangpy wheel. Importing that package would take seconds."""
+    spec = importlib.util.find_spec("slangpy")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for pattern in (f"lib{name}*.so*", f"lib{name}*.dylib", f"{name}*.dll"):
+            if found := sorted(Path(folder).glob(pattern)):
+                return str(found[-1])
+    return None

@@ -1,0 +1,114 @@
+"""Compiles Slang through the C interface of the library in slangpy, which needs no device."""
+
+import ctypes
+import functools
+import os
+import re
+import tempfile
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from aiogpu._building.shaders.unit import Unit
+from aiogpu._errors import BuildError, UnsupportedError
+
+_SLANG_SOURCE = 1
+_MAIN = "aiogpu-source.slang"
+_FUNCTIONS = {  # the result, then the arguments
+    "spCreateSession": (c_void_p, c_char_p),
+    "spCreateCompileRequest": (c_void_p, c_void_p),
+    "spDestroyCompileRequest": (None, c_void_p),
+    "spProcessCommandLineArguments": (c_int, c_void_p, c_void_p, c_int),
+    "spAddSearchPath": (None, c_void_p, c_char_p),
+    "spAddPreprocessorDefine": (None, c_void_p, c_char_p, c_char_p),
+    "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
+    "spAddTranslationUnitSourceFile": (None, c_void_p, c_int, c_char_p),
+    "spCompile": (c_int, c_void_p),
+    "spGetDiagnosticOutput": (c_char_p, c_void_p),
+    "spGetCompileRequestCode": (c_void_p, c_void_p, c_void_p),
+}
+_OPTIONS = (
+    *("-target", "spirv"),
+    "-fvk-use-entrypoint-name",  # or else each is called "main"
+    # Users count the parameters that they wrote, and the optimiser would drop unused ones.
+    *("-preserve-params", "-O0"),
+    # These warn of buffers and numbers in one parameter list, which is how kernels are written.
+    *("-warnings-disable", "31106,31107"),
+)
+
+
+@functools.cache
+def _session(path: str) -> tuple[ctypes.CDLL, int]:
+    """A session takes a third of a second to make, so a worker keeps it."""
+    try:
+        library = ctypes.CDLL(path)
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise UnsupportedError(f"The Slang compiler can't be loaded: {error}") from error
+    session = library.spCreateSession(None)
+    if not session:
+        raise UnsupportedError(f"The Slang compiler in {path} did not start.")
+    return library, session
+
+
+def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[bytes | None, str]:
+    """The SPIR-V (empty unless `link`), or None; and the log, with the user's file names."""
+    options = [*_OPTIONS, *unit.options]
+    if any(option.startswith("-O") for option in unit.options):
+        options.remove("-O0")
+    if "-profile" not in options:
+        options += ["-profile", f"spirv_{version[0]}_{version[1]}"]
+    if not link:
+        options.append("-no-codegen")
+    try:
+        with tempfile.TemporaryDirectory(prefix="aiogpu-") as folder:
+            files = _write_files(Path(folder).resolve(), unit)
+            code, log = _compile(path, unit, next(iter(files)), options)
+    except OSError as error:
+        raise BuildError(f"The files for the Slang compiler can't be written: {error}") from error
+    # Slang may give a path from the working directory, so it is known by its end.
+    for file, name in sorted(files.items(), key=lambda pair: -len(str(pair[0]))):
+        parts = file.relative_to(Path(folder).resolve().parent).parts
+        place = r"(?m)(^ *--> |^)[^\n]*?" + r"[/\\]".join(map(re.escape, parts))
+        log = re.sub(place, r"\g<1>" + name.replace("\\", r"\\"), log)
+    return code, log
+
+
+def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
+    """Write the source (first in the result) and the headers, all inside `folder`."""
+    headers = {os.path.normpath(name): text for name, text in dict(unit.headers).items()}
+    climb = max((Path(name).parts.count("..") for name in headers), default=0)
+    root = folder.joinpath(*["up"] * climb)
+    files = {root / _MAIN: (unit.name, unit.text)}
+    for name, text in headers.items():
+        if not Path(name).anchor:  # Slang reads an absolute path itself
+            files[Path(os.path.normpath(root / name))] = name, text
+    for file, (_, text) in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text.encode())
+    return {file: name for file, (name, _) in files.items()}
+
+
+def _compile(path: str, unit: Unit, main: Path, options: list[str]) -> tuple[bytes | None, str]:
+    library, session = _session(path)
+    request = library.spCreateCompileRequest(session)
+    try:
+        words = (c_char_p * len(options))(*map(os.fsencode, options))
+        status = library.spProcessCommandLineArguments(request, words, len(words))
+        if status >= 0:
+            for folder in (str(main.parent), *unit.include_dirs):
+                library.spAddSearchPath(request, os.fsencode(folder))
+            for name, value in dict(unit.defines).items():
+                library.spAddPreprocessorDefine(request, name.encode(), value.encode())
+            index = library.spAddTranslationUnit(request, _SLANG_SOURCE, None)
+            library.spAddTranslationUnitSourceFile(request, index, os.fsencode(main))
+            status = library.spCompile(request)
+        log = (library.spGetDiagnosticOutput(request) or b"").decode(errors="replace").strip()
+        if status < 0:
+            return None, log
+        size = c_size_t()
+        code = library.spGetCompileRequestCode(request, ctypes.byref(size))
+        return ctypes.string_at(code, size.value) if code else b"", log
+    finally:
+        library.spDestroyCompileRequest(request)

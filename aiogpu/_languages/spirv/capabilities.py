@@ -1,0 +1,113 @@
+"""What each SPIR-V capability asks of a device."""
+
+from collections.abc import Collection
+
+from aiogpu._languages.spirv.grammar import opcodes
+
+SHADER, KERNEL, MEMORY_MODEL, ADDRESSES = 1, 6, 5345, 5347
+
+# Every Vulkan 1.1 device has these.
+_FREE = opcodes("0 1 40 43 44 46 47 49-51 71 4437")
+
+# Only images, descriptor arrays, device addresses and the graphics stages use these. The code that
+# does is removed before a driver sees it, and the capability with it.
+REMOVABLE = opcodes(
+    "2 3 23-25 27-37 41 42 45 48 52-57 69 70 4422 4427 4436 4439 4447 5008-5010 5013 5015 5016 "
+    "5254 5266 5283 5284 5301-5312 5347 5379"
+)
+
+_FEATURES = {
+    9: "float16",
+    10: "float64",
+    11: "int64",
+    12: "int64 int64_atomics",
+    22: "int16",
+    39: "int8",
+    61: "subgroup_basic",
+    62: "subgroup_basic subgroup_vote",
+    63: "subgroup_basic subgroup_arithmetic",
+    64: "subgroup_basic subgroup_ballot",
+    65: "subgroup_basic subgroup_shuffle",
+    66: "subgroup_basic subgroup_shuffle_relative",
+    67: "subgroup_basic subgroup_clustered",
+    68: "subgroup_basic subgroup_quad",
+    4433: "storage16",
+    4434: "storage16 uniform16",
+    4435: "push16",
+    4441: "variable_pointers_storage",
+    4442: "variable_pointers_storage variable_pointers",
+    4448: "storage8",
+    4449: "storage8 uniform8",
+    4450: "push8",
+    5345: "memory_model",
+    5346: "memory_model_device_scope",
+    6016: "integer_dot_product",
+    6017: "integer_dot_product int8",
+    6018: "integer_dot_product",
+    6019: "integer_dot_product",
+    6033: "float32_atomic_add",
+}
+
+# No device offers these, so they only ever appear in an error.
+_FOREIGN = {
+    4: "physical_addresses",
+    5: "linkage",
+    18: "amd_group_operations",
+    21: "atomic_counters",
+    4423: "arb_shader_ballot",
+    4428: "workgroup_explicit_layout",
+    4429: "workgroup_explicit_layout8",
+    4430: "workgroup_explicit_layout16",
+    4431: "arb_shader_group_vote",
+    4464: "denorm_preserve",
+    4465: "denorm_flush_to_zero",
+    4466: "signed_zero_inf_nan_preserve",
+    4467: "rounding_mode_rte",
+    4468: "rounding_mode_rtz",
+    4472: "ray_query",
+    4479: "ray_tracing",
+    5055: "shader_clock",
+    5288: "compute_derivative_quads",
+    5297: "subgroup_partitioned",
+    5350: "compute_derivative_linear",
+    5357: "cooperative_matrix_nv",
+    5373: "sm_builtins",
+    5612: "float32_atomic_min_max",
+    5613: "float64_atomic_min_max",
+    5616: "float16_atomic_min_max",
+    5629: "expect_assume",
+    6022: "cooperative_matrix",
+    6026: "subgroup_rotate",
+    6034: "float64_atomic_add",
+    6095: "float16_atomic_add",
+}
+
+
+def features(capabilities: Collection[int]) -> set[str]:
+    return {
+        name
+        for number in capabilities
+        if number not in _FREE and number not in REMOVABLE
+        for name in (_FEATURES.get(number) or _foreign_name(number)).split()
+    }
+
+
+def foreign(capabilities: Collection[int]) -> str:
+    """A list of those that aiogpu knows nothing of, and which may bring unknown instructions."""
+    unknown = set(capabilities) - _FREE - REMOVABLE - _FEATURES.keys()
+    if KERNEL in unknown:
+        return "OpenCL's kind of SPIR-V"
+    return ", ".join(sorted(map(_foreign_name, unknown)))
+
+
+def fit_model(capabilities: Collection[int], addressing: int, memory: int) -> bool:
+    if addressing != 0 and (addressing != 5348 or ADDRESSES not in capabilities):
+        return False
+    if memory not in ((3,) if MEMORY_MODEL in capabilities else (0, 1)):
+        return False
+    # Geometry, Tessellation and the variable pointers imply Shader.
+    return any(number in capabilities for number in (SHADER, 2, 3, 4441, 4442))
+
+
+def _foreign_name(number: int) -> str:
+    return _FOREIGN.get(number, f"spirv_capability_{number}")

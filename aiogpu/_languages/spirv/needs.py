@@ -1,0 +1,36 @@
+"""The device features that a module needs, including those that no capability announces."""
+
+from collections.abc import Iterable
+
+from aiogpu._languages.spirv import capabilities, grammar
+from aiogpu._languages.spirv.binary import Instruction
+from aiogpu._languages.spirv.grammar import Op, Storage
+from aiogpu._languages.spirv.module import Module
+
+_SUBGROUP = grammar.opcodes("336-338 345-366")  # those that take a value of any type
+_PLAIN_ATOMICS = (Op.AtomicLoad, Op.AtomicStore, Op.AtomicExchange)
+_EXTENDED_TYPES = {(Op.TypeInt, 8), (Op.TypeInt, 16), (Op.TypeInt, 64), (Op.TypeFloat, 16)}
+
+
+def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
+    found = capabilities.features(module.capabilities)
+    for item in instructions:
+        op = item.op
+        if op in _SUBGROUP:
+            type = module.type_of(item.ids()[2])
+            type = module.defined[type.words[1]] if type.op == Op.TypeVector else type
+            if (type.op, *type.words[1:2]) in _EXTENDED_TYPES:
+                found.add("subgroup_extended_types")
+        elif op in _PLAIN_ATOMICS:
+            type = module.pointee(item.words[0 if op == Op.AtomicStore else 2])
+            if type.op == Op.TypeFloat:
+                found.add(f"float{type.words[1]}_atomics")
+        elif op == Op.Variable:
+            if item.words[2] == Storage.Workgroup and len(item.words) > 3:
+                found.add("zero_initialize_workgroup")
+        elif op == Op.ExecutionModeId:
+            if item.words[1] == grammar.LOCAL_SIZE_ID:
+                found.add("local_size_id")
+        elif op == Op.ExtInstImport and not item.text.startswith(("NonSemantic.", "GLSL.std.450")):
+            found.add(f"instruction_set_{item.text}")
+    return found

@@ -1,0 +1,133 @@
+"""The module that the driver gets: interfaces completed, and what can't run here taken out."""
+
+from collections.abc import Iterator, Sequence
+
+from aiogpu._languages.spirv import capabilities, grammar
+from aiogpu._languages.spirv.binary import Instruction
+from aiogpu._languages.spirv.grammar import Decoration, Op, Storage
+from aiogpu._languages.spirv.kernels import Kernel
+from aiogpu._languages.spirv.module import Module
+
+# The extensions of the capabilities that are removed.
+_REMOVABLE_EXTENSIONS = frozenset(
+    {
+        "SPV_EXT_demote_to_helper_invocation",
+        "SPV_EXT_descriptor_indexing",
+        "SPV_EXT_mesh_shader",
+        "SPV_EXT_physical_storage_buffer",
+        "SPV_EXT_shader_image_int64",
+        "SPV_KHR_physical_storage_buffer",
+    }
+)
+_ON_ONE_ID = grammar.opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
+
+
+def missing(module: Module, kernel: Kernel) -> list[int]:
+    """The variables that a kernel uses and its interface list lacks.
+
+    Some drivers take such a built-in for zero, so that only the first element is computed.
+    """
+    listed = set(kernel.entry.ids())
+    return [id for id in kernel.variables if id not in listed and _is_interface(module, id)]
+
+
+def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
+    if (
+        len(kernels) < len(module.entries)
+        or any(kernel.signature.unsupported for kernel in kernels)
+        or not capabilities.REMOVABLE.isdisjoint(module.capabilities)
+    ):
+        return list(_prune(module, kernels))
+    entries = {
+        kernel.entry.at: _entry(module, kernel, kernel.entry.ids()[1:] + missing(module, kernel))
+        for kernel in kernels
+    }
+    return [entries.get(item.at, item) for item in module.instructions]
+
+
+def _is_interface(module: Module, id: int) -> bool:
+    storage = module.variables[id].words[2]
+    return module.version >= (1, 4) or storage in (Storage.Input, Storage.Output)
+
+
+def _entry(module: Module, kernel: Kernel, variables: list[int]) -> Instruction:
+    entry = kernel.entry
+    start = entry.words[: len(entry.words) - len(entry.uses) + 1]
+    interface = (id for id in dict.fromkeys(variables) if _is_interface(module, id))
+    return Instruction(Op.EntryPoint, (*start, *interface), entry.at)
+
+
+def _prune(module: Module, kernels: Sequence[Kernel]) -> Iterator[Instruction]:
+    """Keep only what the working kernels need.
+
+    A capability holds for a whole module, so one kernel's image or device address would make the
+    driver refuse them all. Such a kernel stays as an empty one.
+    """
+    working = [kernel for kernel in kernels if not kernel.signature.unsupported]
+    whole = {id for kernel in working for id in kernel.functions}
+    starts = {kernel.entry.words[1] for kernel in kernels}
+    code: list[Instruction] = []
+    for id, function in module.functions.items():
+        if id in whole:
+            code.append(function.head)
+            code += (item for item in function.body if not module.is_non_semantic(item))
+        elif id in starts:
+            label = next(item for item in function.body if item.op == Op.Label)
+            code += (function.head, label, Instruction(Op.Return, ()), function.body[-1])
+    modes = [mode for id in starts for mode in module.modes.get(id, ())]
+    live = _live(module, code, modes)
+    entries = {
+        kernel.entry.at: _entry(
+            module, kernel, [] if kernel.signature.unsupported else kernel.variables
+        )
+        for kernel in kernels
+    }
+    for item in module.preamble:
+        op, words = item.op, item.words
+        if op == Op.EntryPoint:
+            if item.at in entries:
+                yield entries[item.at]
+        elif op == Op.Capability:
+            if words[0] not in capabilities.REMOVABLE:
+                yield item
+            elif capabilities.SHADER not in module.capabilities:
+                yield Instruction(op, (capabilities.SHADER,))  # which the removed one implied
+        elif op == Op.MemoryModel:
+            yield Instruction(op, (0, words[1]))  # logical addressing
+        elif op in (Op.GroupDecorate, Op.GroupMemberDecorate):
+            step = 1 if op == Op.GroupDecorate else 2
+            targets = (words[at : at + step] for at in range(1, len(words), step))
+            kept = (word for target in targets if target[0] in live for word in target)
+            yield Instruction(op, (words[0], *kept))
+        elif _stays(item, live, starts):
+            yield item
+    yield from code
+
+
+def _stays(item: Instruction, live: set[int], starts: set[int]) -> bool:
+    if item.op in (Op.ExecutionMode, Op.ExecutionModeId):
+        return item.words[0] in starts
+    if item.op == Op.Extension:
+        return item.text not in _REMOVABLE_EXTENSIONS
+    if item.op == Op.Decorate and item.words[1] == Decoration.NonUniform:
+        return False
+    if item.op in _ON_ONE_ID:
+        return live.issuperset(item.ids())
+    return not item.result or item.result in live
+
+
+def _live(module: Module, code: list[Instruction], modes: list[Instruction]) -> set[int]:
+    """The ids that this code defines, and the declarations that it leads to."""
+    live = {item.result for item in code}
+    queue = code + modes
+    for item in module.preamble:
+        built_in = Decoration.BuiltIn in module.decorations(item.result)
+        if item.op in (Op.String, Op.DecorationGroup) or (built_in and item.op != Op.Variable):
+            live.add(item.result)
+            queue.append(item)
+    for item in queue:
+        for _, id in item.uses:
+            if id not in live:
+                live.add(id)
+                queue.append(module.defined[id])
+    return live
