@@ -1,0 +1,137 @@
+"""Finds devices and picks one. All of it blocks, so the runtime calls it on a thread."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.seam import Backend
+from aiogpu._errors import ArgumentError, DeviceNotFoundError, Error
+
+BACKENDS = ("opencl", "vulkan")
+CURES = {
+    "opencl": "install your GPU vendor's OpenCL driver, or for a CPU device the package "
+    "pocl-opencl-icd (Debian, Ubuntu) or aiogpu's extra [cpu]",
+    "vulkan": "install the Vulkan loader (libvulkan1) and your GPU vendor's driver, or for a CPU "
+    "device the package mesa-vulkan-drivers (Debian, Ubuntu)",
+}
+
+_lock = threading.Lock()  # loaders are not safe to start from two threads
+_loaded_in: int | None = None
+
+
+@dataclass
+class Discovery:
+    devices: list[DeviceInfo] = field(default_factory=list)  # best first
+    problems: dict[str, str] = field(default_factory=dict)  # why a backend has no device
+
+
+def discover(backends: tuple[str, ...] = BACKENDS) -> Discovery:
+    global _loaded_in
+    if _loaded_in not in (None, os.getpid()):
+        raise Error(
+            "GPU drivers were loaded before this process was forked, and they don't survive a "
+            "fork. Start processes with the 'spawn' method, or fork before using aiogpu"
+        )
+    _loaded_in = os.getpid()
+    found = Discovery()
+    with _lock:
+        for backend in backends:
+            try:
+                listed = _lister(backend)()
+            except (Error, ImportError, OSError) as error:
+                found.problems[backend] = str(error)
+                continue
+            # A driver that is registered twice lists its devices twice.
+            unique = {(info.uuid, info.driver): info for info in reversed(listed)}
+            found.devices += [info for info in listed if unique[info.uuid, info.driver] is info]
+            if not listed:
+                found.problems[backend] = "no driver lists a device"
+    found.devices.sort(key=_rank)
+    return found
+
+
+def select(selector: str | DeviceInfo | None) -> DeviceInfo:
+    origin = ""
+    if selector is None and os.environ.get("AIOGPU_DEVICE", "").strip():
+        selector, origin = os.environ["AIOGPU_DEVICE"], " (from AIOGPU_DEVICE)"
+    if isinstance(selector, DeviceInfo):
+        matches = [info for info in discover((selector.backend,)).devices if info == selector]
+        selector = f"{selector.backend}:{selector.uuid}"
+    else:
+        matches = _matches((selector or "").strip().lower())
+    if matches:
+        return matches[0]
+    found = discover()
+    lines = [f"no device matches {selector!r}{origin}." if selector else "no device was found."]
+    if found.devices:
+        lines.append("A selector is 'opencl', 'vulkan', 'vulkan:1', 'opencl:nvidia' or a UUID.")
+        lines.append("Found:")
+        lines += [f"  {name}  {info.name} ({info.kind})" for name, info in labelled(found.devices)]
+    lines += [f"{name}: {why}; {CURES[name]}." for name, why in found.problems.items()]
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        lines.append(f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}.")
+    raise DeviceNotFoundError("\n".join(lines))
+
+
+def check_selector(selector: object) -> None:
+    if not (selector is None or isinstance(selector, str | DeviceInfo)):
+        raise ArgumentError(
+            f"a selector is a string such as 'vulkan:0' or a DeviceInfo, not {selector!r}"
+        )
+
+
+def labelled(devices: list[DeviceInfo]) -> list[tuple[str, DeviceInfo]]:
+    """Each device with the short selector that picks it."""
+    counts = dict.fromkeys(BACKENDS, 0)
+    labels = []
+    for info in devices:
+        labels.append((f"{info.backend}:{counts[info.backend]}", info))
+        counts[info.backend] += 1
+    return labels
+
+
+def open_backend(info: DeviceInfo) -> Backend:
+    if info.backend == "opencl":
+        from aiogpu._backends.opencl.backend import OpenCLBackend
+
+        return OpenCLBackend(info)
+    from aiogpu._backends.vulkan.backend import VulkanBackend
+
+    return VulkanBackend(info)
+
+
+def _lister(backend: str) -> Callable[[], list[DeviceInfo]]:
+    if backend == "opencl":
+        from aiogpu._backends.opencl import devices as opencl
+
+        return opencl.list_devices
+    from aiogpu._backends.vulkan import devices as vulkan
+
+    return vulkan.list_devices
+
+
+def _rank(info: DeviceInfo) -> tuple[int, bool, int]:
+    kind = ("gpu", "other", "cpu").index(info.kind)
+    return kind, not info._discrete, BACKENDS.index(info.backend)
+
+
+def _matches(selector: str) -> list[DeviceInfo]:
+    backend, _, which = selector.partition(":")
+    if backend not in BACKENDS:
+        devices = discover().devices
+        return [info for info in devices if info.uuid == selector.removeprefix("gpu-")] or (
+            [] if selector else devices
+        )
+    devices = discover((backend,)).devices
+    which = which.strip()
+    if which.isdecimal():
+        return devices[int(which) :][:1] if len(which) < 10 else []
+    return [
+        info
+        for info in devices
+        if which.removeprefix("gpu-") == info.uuid
+        or which == info.kind
+        or which in f"{info.name} {info._vendor} {info.driver}".lower()
+    ]

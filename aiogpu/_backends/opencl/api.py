@@ -1,0 +1,125 @@
+"""OpenCL's C functions, from the loader that pyopencl uses.
+
+pyopencl's own methods keep the GIL in many calls that can block, and its destructors wait for the
+device. So the open device is driven through ctypes, which also lets each call choose: `blocking`
+functions free the GIL, and `quick` ones keep it, so that the loop never has to win it back.
+"""
+
+import ctypes
+import sys
+from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._errors import ArgumentError, DeviceLostError, Error, OutOfMemoryError
+
+_P, _U, _Z, _B = c_void_p, c_uint32, c_size_t, c_uint64
+_EVENTS = (_U, _P, _P)
+_INFO = (_U, _Z, _P, _P)
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "clCreateContext": (_P, _P, _U, _P, _P, _P, _P),
+    "clCreateCommandQueue": (_P, _P, _P, _B, _P),
+    "clCreateBuffer": (_P, _P, _B, _Z, _P, _P),
+    "clCreateSubBuffer": (_P, _P, _B, _U, _P, _P),
+    "clCreateProgramWithBinary": (_P, _P, _U, _P, _P, _P, _P, _P),
+    "clCreateKernel": (_P, _P, c_char_p, _P),
+    "clEnqueueMapBuffer": (_P, _P, _P, _U, _B, _Z, _Z, *_EVENTS, _P),
+    "clGetExtensionFunctionAddressForPlatform": (_P, _P, c_char_p),
+    "clBuildProgram": (c_int32, _P, _U, _P, c_char_p, _P, _P),
+    "clGetKernelWorkGroupInfo": (c_int32, _P, _P, *_INFO),
+    "clGetEventInfo": (c_int32, _P, *_INFO),
+    "clGetEventProfilingInfo": (c_int32, _P, *_INFO),
+    "clEnqueueReadBuffer": (c_int32, _P, _P, _U, _Z, _Z, _P, *_EVENTS),
+    "clEnqueueWriteBuffer": (c_int32, _P, _P, _U, _Z, _Z, _P, *_EVENTS),
+    "clEnqueueCopyBuffer": (c_int32, _P, _P, _P, _Z, _Z, _Z, *_EVENTS),
+    "clEnqueueFillBuffer": (c_int32, _P, _P, _P, _Z, _Z, _Z, *_EVENTS),
+    "clEnqueueUnmapMemObject": (c_int32, _P, _P, _P, *_EVENTS),
+    "clEnqueueMarkerWithWaitList": (c_int32, _P, *_EVENTS),
+    "clEnqueueBarrierWithWaitList": (c_int32, _P, *_EVENTS),
+    "clWaitForEvents": (c_int32, _U, _P),
+}
+# Functions that aren't listed return a status and are given ctypes objects, which is quicker.
+
+MEM_READ_WRITE = 1
+MEM_ALLOC_HOST_PTR = 16
+MAP_READ_WRITE = 3
+QUEUE_PROFILING_ENABLE = 2
+BUFFER_CREATE_TYPE_REGION = 0x1220
+CONTEXT_PLATFORM = 0x1084
+KERNEL_WORK_GROUP_SIZE = 0x11B0
+KERNEL_LOCAL_MEM_SIZE = 0x11B2
+EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
+PROFILING_COMMAND_START = 0x1282
+PROFILING_COMMAND_END = 0x1283
+INVALID_OPERATION = -59
+
+
+class DriverError(Exception):
+    """A status from the driver. Users meet it only as a `__cause__`."""
+
+
+class Functions:
+    """Looks functions up as they are first used."""
+
+    def __init__(self, keep_gil: bool) -> None:
+        # Symbols of a library's own dependencies resolve through it, except on Windows.
+        path = "OpenCL.dll" if sys.platform == "win32" else import_pyopencl()._cl.__file__
+        self._library = ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
+
+    def __getattr__(self, name: str) -> Any:
+        function = self._resolve(name)
+        setattr(self, name, function)
+        return function
+
+    def _resolve(self, name: str) -> Any:
+        function = self._library[name]
+        if name in _PROTOTYPES:
+            function.restype, *arguments = _PROTOTYPES[name]
+            function.argtypes = arguments
+        return function
+
+
+def create(function: Any, doing: str, *arguments: object) -> c_void_p:
+    """Calls a function that returns an object and takes its status last."""
+    status = c_int32()
+    handle = function(*arguments, ctypes.byref(status))
+    check(status.value, doing)
+    return c_void_p(handle)
+
+
+def check(status: int, doing: str) -> None:
+    if status:
+        raise classify(status, doing)
+
+
+def classify(status: int, doing: str) -> Error:
+    """The one place where a status becomes one of our errors."""
+    name = status_name(status)
+    error: Error
+    if status in (-4, -5, -6, -61):
+        error = OutOfMemoryError(
+            f"the driver ran out of memory or resources while {doing} ({name}); "
+            "release buffers, or use smaller ones or smaller work-groups"
+        )
+    elif status in (-2, -14, -34, -36) or status <= -9999:
+        # NVIDIA answers so for good once a kernel has touched memory that isn't its own.
+        error = lost(status, doing)
+    elif -55 <= status <= -49 or status in (-13, -63):
+        error = ArgumentError(f"the driver refused the arguments or sizes while {doing} ({name})")
+    else:
+        error = Error(f"the OpenCL driver failed while {doing} ({name})")
+    error.__cause__ = DriverError(name)
+    return error
+
+
+def lost(status: int, doing: str) -> DeviceLostError:
+    error = DeviceLostError(
+        f"the device failed while {doing} ({status_name(status)}), often because a kernel went "
+        "out of bounds. Close it and open it anew"
+    )
+    error.__cause__ = DriverError(status_name(status))
+    return error
+
+
+def status_name(status: int) -> str:
+    return "CL_" + str(import_pyopencl().status_code.to_string(status, "ERROR %d"))

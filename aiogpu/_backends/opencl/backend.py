@@ -1,0 +1,221 @@
+"""Submits batches to an in-order OpenCL queue: one event and one flush for each."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Generator, Mapping, Sequence
+from ctypes import byref, c_int32, c_void_p
+from typing import Any
+
+from aiogpu._backends.artifacts import Part
+from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.opencl import api, command_buffers, kernels, steps
+from aiogpu._backends.opencl.api import check, lost
+from aiogpu._backends.opencl.context import Allocation, Context
+from aiogpu._backends.opencl.quirks import quirks_of
+from aiogpu._backends.seam import Grid, Refused, Region
+from aiogpu._errors import DeviceLostError, Error
+from aiogpu._scheduling.work import Command
+
+_PART_WEIGHT = 64  # a long graph goes to the driver in parts of this many commands
+_LONGEST_NAP = 0.002
+
+
+class Ticket:
+    __slots__ = ("event", "timed")
+
+    def __init__(self, event: c_void_p, timed: list[c_void_p]) -> None:
+        self.event = event
+        self.timed = timed  # while tracing, the event of each command
+
+
+class OpenCLBackend:
+    # NVIDIA's enqueue blocks after about 340 unfinished commands. Urgent work may add an eighth.
+    window = 256
+    batch_size = 256
+    slab_size = 4 << 20
+    # Drivers order whole memory objects between queues, so what may go by another gets its own.
+    max_slab_block = 256 << 10
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.context = context = Context(info._target)
+        self.garbage = context.garbage
+        self._quirks = quirks_of(context.pyopencl_device.platform.name)
+        version = command_buffers.version_of(context)
+        self._extension = command_buffers.Extension(context, version) if version else None
+        self.has_native_graphs = version is not None
+        self.prefers_native_graphs = self.has_native_graphs and self._quirks.prefers_command_buffers
+        self._queue = context.queue  # the one that has the latest work
+        self._events: dict[Ticket, None] = {}
+        self._timed: list[c_void_p] = []
+        try:
+            self._warm_up()
+        except Error:
+            self.close()
+            raise
+
+    def allocate(self, size: int, host: bool) -> Allocation:
+        return self.context.allocate(size, host)
+
+    def free(self, allocation: Allocation) -> None:
+        self.context.free(allocation)
+
+    def load(self, part: Part) -> Mapping[str, kernels.Kernel]:
+        return kernels.load(self.context, part)
+
+    def launch(self, kernel: Any, grid: Grid, arguments: Sequence[Region | int | None]) -> Any:
+        return steps.Launch(self.context, kernel, grid, arguments)
+
+    def copy(self, source: Region, target: Region) -> Any:
+        return steps.copy(self.context, source, target)
+
+    def fill(self, target: Region, pattern: bytes) -> tuple[Any, int]:
+        made = steps.fill(self.context, target, pattern)
+        return made[0] if len(made) == 1 else steps.Series([(s, b"") for s in made]), len(made)
+
+    def record(
+        self, commands: Sequence[Command], native: bool
+    ) -> Generator[None, None, list[tuple[Any, int, int]]]:
+        parts: list[tuple[Any, int, int]] = []
+        series, weight = steps.Series([]), 0
+        for command in commands:
+            series.steps.append((command.op.step, command.data))
+            weight += command.op.weight
+            if weight >= _PART_WEIGHT or command is commands[-1]:
+                step: Any = series
+                if native and self._extension is not None:
+                    step = command_buffers.CommandBuffer(self._extension, series)
+                    yield from step.record()
+                parts.append((step, weight, len(series.steps)))
+                series, weight = steps.Series([]), 0
+                yield
+        return parts
+
+    def submit(self, commands: Sequence[Command], timed: bool) -> Ticket:
+        queue = self.context.timed_queue if timed else self.context.queue
+        if queue is not self._queue:
+            self._switch_to(queue)
+        cl, event = self.context.quick, c_void_p()
+        last = commands[-1] if commands and not timed else None
+        command = None
+        try:
+            # The queue is in order, so levels need no barriers.
+            for command in commands:
+                if timed:
+                    own = c_void_p()
+                    command.op.step.enqueue(queue, command.data, byref(own))
+                    self._timed.append(own)
+                else:
+                    out = byref(event) if command is last else None
+                    command.op.step.enqueue(queue, command.data, out)
+        except DeviceLostError:
+            raise
+        except Error as error:
+            index = commands.index(command)
+            raise Refused(error, index, index + 1) from error.__cause__
+        status = 0 if last else cl.clEnqueueMarkerWithWaitList(queue, 0, None, byref(event))
+        if status:
+            raise lost(status, "submitting")
+        ticket = Ticket(event, self._timed)
+        self._events[ticket] = None
+        self._timed = []
+        status = cl.clFlush(queue)
+        if status:
+            raise lost(status, "submitting")
+        return ticket
+
+    def poll(self, ticket: Ticket) -> bool:
+        return self._has_ended(ticket.event)
+
+    def wait(self, ticket: Ticket, stop: threading.Event) -> None:
+        if not self._quirks.waits_spin:
+            self._wait_for(ticket.event)
+            return
+        began = time.perf_counter()
+        while not self._has_ended(ticket.event) and not stop.is_set():
+            # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
+            time.sleep(min((time.perf_counter() - began) / 32 + 2e-5, _LONGEST_NAP))
+
+    def timings(self, ticket: Ticket) -> list[tuple[float, float]]:
+        def read(event: c_void_p, what: int) -> float:
+            value = ctypes.c_uint64()
+            self.context.quick.clGetEventProfilingInfo(event, what, 8, byref(value), None)
+            return value.value * 1e-9
+
+        return [
+            (read(event, api.PROFILING_COMMAND_START), read(event, api.PROFILING_COMMAND_END))
+            for event in ticket.timed
+        ]
+
+    def recycle(self, ticket: Ticket) -> None:
+        del self._events[ticket]
+        release = self.context.quick.clReleaseEvent  # of an ended command, so it can't wait
+        release(ticket.event)
+        for event in ticket.timed:
+            release(event)
+
+    def transfer(self, source: Region, target: Region) -> None:
+        context, event = self.context, c_void_p()
+        queue = context.download_queue if target.allocation.address else context.upload_queue
+        step = steps.copy(context, source, target)
+        enqueue = getattr(context.blocking, step.function)
+        check(enqueue(queue, *step.arguments, 0, None, byref(event)), "copying a buffer")
+        try:
+            self._wait_for(event)
+        finally:
+            context.quick.clReleaseEvent(event)
+
+    def finish(self) -> None:
+        for queue in self.context.queues:
+            self.context.blocking.clFinish(queue)  # fails only where nothing runs any more
+
+    def close(self) -> None:
+        for ticket in list(self._events):
+            self.recycle(ticket)
+        for event in self._timed:
+            self.context.quick.clReleaseEvent(event)
+        self.context.close()
+
+    def _has_ended(self, event: c_void_p) -> bool:
+        state = c_int32()
+        status = self.context.quick.clGetEventInfo(
+            event, api.EVENT_COMMAND_EXECUTION_STATUS, 4, byref(state), None
+        )
+        if status or state.value < 0:
+            raise lost(status or state.value, "running work")
+        return not state.value
+
+    def _wait_for(self, event: c_void_p) -> None:
+        status = self.context.blocking.clWaitForEvents(1, byref(event))
+        if status:
+            raise lost(status, "running work")
+
+    def _switch_to(self, queue: c_void_p) -> None:
+        cl, event = self.context.quick, c_void_p()
+        status = (
+            cl.clEnqueueMarkerWithWaitList(self._queue, 0, None, byref(event))
+            or cl.clFlush(self._queue)
+            or cl.clEnqueueBarrierWithWaitList(queue, 1, byref(event), None)
+        )
+        if event:
+            self.context.own(self.context.blocking.clReleaseEvent, event)
+        if status:
+            raise lost(status, "submitting")
+        self._queue = queue
+
+    def _warm_up(self) -> None:
+        """Drivers set queues up, and build their own fill and copy kernels, at first use."""
+        context = self.context
+        scratch = context.allocate(1024, host=False)
+        try:
+            first, second = Region(scratch, 0, 256), Region(scratch, 512, 256)
+            work = [steps.copy(context, first, second)]
+            work += [steps.fill(context, first, bytes(range(1 << n)))[0] for n in range(8)]
+            for queue in (context.queue, context.timed_queue):
+                for step in work:
+                    enqueue = getattr(context.blocking, step.function)
+                    check(enqueue(queue, *step.arguments, 0, None, None), "opening it")
+                check(context.blocking.clFinish(queue), "opening it")
+        finally:
+            self.finish()
+            context.free(scratch)

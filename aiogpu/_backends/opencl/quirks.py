@@ -1,0 +1,21 @@
+"""What to do differently on each driver. The first row whose name is in the platform's applies."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Quirks:
+    # Its waits spin, so a waiting thread sleeps and polls instead.
+    waits_spin: bool = False
+    # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
+    prefers_command_buffers: bool = False
+
+
+_TABLE = {
+    "NVIDIA": Quirks(waits_spin=True),
+    "clvk": Quirks(prefers_command_buffers=True),
+}
+
+
+def quirks_of(platform_name: str) -> Quirks:
+    return next((row for name, row in _TABLE.items() if name in platform_name), Quirks())

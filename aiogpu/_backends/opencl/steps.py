@@ -1,0 +1,122 @@
+"""Launches, copies and fills, each ready to be enqueued with few calls.
+
+`enqueue` takes the queue, the command's data, and where to put its event (or None).
+"""
+
+from collections.abc import Sequence
+from ctypes import c_size_t, c_void_p
+from typing import Any
+
+from aiogpu._backends.opencl.api import classify
+from aiogpu._backends.opencl.context import Context
+from aiogpu._backends.opencl.kernels import Kernel
+from aiogpu._backends.seam import Grid, Region
+
+_Sizes = c_size_t * 3
+_MAX_PATTERN = 128
+
+
+class Launch:
+    __slots__ = ("_arguments", "_context", "_regions", "kernel", "sizes")
+
+    def __init__(self, context: Context, kernel: Kernel, grid: Grid, regions: Sequence[Any]):
+        self._context = context
+        self.kernel = kernel
+        self._regions = regions
+        self._arguments: list[Any] | None = None
+        local = _Sizes(*grid.local) if grid.local else None
+        self.sizes = (grid.dimensions, None, _Sizes(*grid.items), local)
+
+    def arguments(self) -> list[Any]:
+        if self._arguments is None:
+            argument = self._context.argument
+            self._arguments = [r if type(r) is int else argument(r) for r in self._regions]
+        return self._arguments
+
+    def enqueue(self, queue: c_void_p, data: bytes, event: Any) -> None:
+        kernel = self.kernel
+        if kernel.arguments is not self._arguments:
+            kernel.set_arguments(self.arguments())
+        if kernel.data != data:
+            kernel.set_data(data)
+        status = self._context.quick.clEnqueueNDRangeKernel(
+            queue, kernel.handle, *self.sizes, 0, None, event
+        )
+        if status:
+            raise classify(status, kernel.doing)
+
+
+class Transfer:
+    """A copy or a fill that is a single call."""
+
+    __slots__ = ("_context", "arguments", "function")
+
+    def __init__(self, context: Context, function: str, *arguments: Any) -> None:
+        self._context = context
+        self.function = function
+        self.arguments = arguments
+
+    def enqueue(self, queue: c_void_p, data: bytes, event: Any) -> None:
+        function = getattr(self._context.quick, self.function)
+        status = function(queue, *self.arguments, 0, None, event)
+        if status:
+            raise classify(status, "copying or filling a buffer")
+
+
+class Series:
+    """Steps, each with its data, to be enqueued in turn."""
+
+    __slots__ = ("steps",)
+
+    def __init__(self, steps: list[tuple[Any, bytes]]) -> None:
+        self.steps = steps
+
+    def enqueue(self, queue: c_void_p, data: bytes, event: Any) -> None:
+        for step, own in self.steps[:-1]:
+            step.enqueue(queue, own, None)
+        step, own = self.steps[-1]
+        step.enqueue(queue, own, event)
+
+
+def copy(context: Context, source: Region, target: Region) -> Transfer:
+    # Host memory is always page-locked: given any other, a "non-blocking" copy blocks.
+    if source.allocation.address:
+        host, device, function = source, target, "clEnqueueWriteBuffer"
+    elif target.allocation.address:
+        host, device, function = target, source, "clEnqueueReadBuffer"
+    else:
+        buffers = (source.allocation.handle, target.allocation.handle)
+        where = (source.offset, target.offset, source.size)
+        return Transfer(context, "clEnqueueCopyBuffer", *buffers, *where)
+    address = host.allocation.address + host.offset
+    handle = device.allocation.handle
+    return Transfer(context, function, handle, False, device.offset, device.size, address)
+
+
+def fill(context: Context, target: Region, pattern: bytes) -> list[Transfer]:
+    """OpenCL fills with an aligned pattern of 2**n bytes. Any other is laid once and doubled."""
+    allocation, start, length = target.allocation, target.offset, len(pattern)
+
+    def fill_with(piece: bytes, offset: int, size: int) -> Transfer:
+        return Transfer(
+            context, "clEnqueueFillBuffer", allocation.handle, piece, len(piece), offset, size
+        )
+
+    if _MAX_PATTERN % length == 0 and start % length == 0:
+        if length < 4 and start % 4 == 0 and target.size % 4 == 0:
+            pattern *= 4 // length  # CPU drivers store one pattern at a time
+        return [fill_with(pattern, start, target.size)]
+    steps, done = [], 0
+    while done < length:
+        size = _MAX_PATTERN
+        while (start + done) % size or done + size > length:
+            size //= 2
+        steps.append(fill_with(pattern[done : done + size], start + done, size))
+        done += size
+    while done < target.size:
+        size = min(done, target.size - done)
+        steps.append(
+            copy(context, Region(allocation, start, size), Region(allocation, start + done, size))
+        )
+        done += size
+    return steps

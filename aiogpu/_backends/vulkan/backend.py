@@ -1,0 +1,239 @@
+"""Submits batches to a Vulkan device: one command buffer and one fence for each."""
+
+import ctypes
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from aiogpu._backends.artifacts import Part
+from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.seam import Grid, Refused, Region
+from aiogpu._backends.vulkan import pipelines
+from aiogpu._backends.vulkan.api import check, ffi, vk
+from aiogpu._backends.vulkan.context import Allocation, Context, Queue
+from aiogpu._backends.vulkan.recording import BETWEEN, Recorder, Recording
+from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay
+from aiogpu._backends.vulkan.timestamps import Timestamps
+from aiogpu._errors import DeviceLostError, Error
+from aiogpu._scheduling.work import Command
+
+_WORTH_KEEPING = 32  # commands in a batch
+_BATCHES_KEPT = 16
+_WAIT_NANOSECONDS = 100_000_000
+
+
+class Ticket:
+    __slots__ = ("fence", "recordings", "timestamps")
+
+    def __init__(self, fence: ctypes.c_void_p, recordings: list[Recording]) -> None:
+        self.fence = fence
+        self.recordings = recordings
+        self.timestamps: Timestamps | None = None
+
+
+class VulkanBackend:
+    window = 2048
+    batch_size = 512
+    slab_size = 64 << 20
+    max_slab_block = 16 << 20
+    has_native_graphs = True
+    prefers_native_graphs = True
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.context = context = Context(info._target)
+        self.garbage = context.garbage
+        self._recorders: list[Recorder] = []
+        self._side_recorders: dict[tuple[int, Queue], Recorder] = {}
+        self._spare_timestamps: list[Timestamps] = []
+        self._timestamps: list[Timestamps] = []
+        # Iterative work sends the same batch again and again. The second one is kept.
+        self._seen: set[int] = set()
+        self._kept: dict[object, list[Recording]] = {}
+        try:
+            self._recorder = self._add_recorder(context.queue)
+            self._recorder.spare_scratch.append(self._recorder.scratch(0))
+            # Drivers set a queue up at its first use, which must not be on the loop.
+            ticket = self.submit([], timed=False)
+            self.wait(ticket, threading.Event())
+            self.recycle(ticket)
+        except (Error, Refused) as error:
+            context.blocking.vkDeviceWaitIdle(context.device)
+            self.close()
+            raise (error.error if isinstance(error, Refused) else error) from error.__cause__
+
+    def allocate(self, size: int, host: bool) -> Allocation:
+        return self.context.allocate(size, host)
+
+    def free(self, allocation: Allocation) -> None:
+        self.context.free(allocation)
+
+    def load(self, part: Part) -> Mapping[str, pipelines.Pipeline]:
+        return pipelines.load(self.context, part, keep_cache=False)[0]
+
+    def launch(self, kernel: Any, grid: Grid, arguments: Sequence[Region | int | None]) -> Launch:
+        return Launch(kernel, grid, arguments)
+
+    def copy(self, source: Region, target: Region) -> Copy:
+        return Copy(source, target)
+
+    def fill(self, target: Region, pattern: bytes) -> tuple[Fill, int]:
+        return Fill(target, pattern), 1 if 4 % len(pattern) == 0 else 16
+
+    def record(
+        self, commands: Sequence[Command], native: bool
+    ) -> Generator[None, None, list[tuple[Any, int, int]]]:
+        recording = Recording(self._recorder, reusable=True)
+        level = 0
+        for index, command in enumerate(commands):
+            if command.level != level:
+                level = command.level
+                recording.barrier()
+            command.op.step.encode(recording, command.data)
+            recording.alive.append(command.op.step)
+            if index % 32 == 31:
+                yield
+        recording.end()
+        return [(Replay(recording), 1, len(commands))]
+
+    def submit(self, commands: Sequence[Command], timed: bool) -> Ticket:
+        try:
+            timestamps = self._take_timestamps() if timed else None
+            if len(commands) >= _WORTH_KEEPING and not timed:
+                recordings = self._recall(commands)
+            else:
+                recordings = self._encode(commands, False, timestamps)
+            ticket = Ticket(self._recorder.submit(recordings), recordings)
+        except DeviceLostError:
+            raise
+        except Error as error:
+            raise Refused(error, 0, len(commands)) from error.__cause__
+        ticket.timestamps = timestamps
+        return ticket
+
+    def poll(self, ticket: Ticket) -> bool:
+        result = self.context.quick.vkGetFenceStatus(self.context.handle, ticket.fence)
+        if result < 0:
+            self._check_wait(result)
+        return not result
+
+    def wait(self, ticket: Ticket, stop: threading.Event) -> None:
+        context = self.context
+        fences = ffi.new("VkFence[]", [ffi.cast("VkFence", ticket.fence.value)])
+        result = vk.VK_TIMEOUT
+        while result == vk.VK_TIMEOUT and not stop.is_set():
+            wait = context.blocking.vkWaitForFences
+            result = wait(context.device, 1, fences, 1, _WAIT_NANOSECONDS)
+        self._check_wait(result)
+
+    def timings(self, ticket: Ticket) -> list[tuple[float, float]]:
+        return ticket.timestamps.read() if ticket.timestamps else []
+
+    def recycle(self, ticket: Ticket) -> None:
+        self._recorder.spare_fences.append(ticket.fence)
+        ticket.recordings = []
+        if ticket.timestamps is not None:
+            self._spare_timestamps.append(ticket.timestamps)
+
+    def transfer(self, source: Region, target: Region) -> None:
+        context = self.context
+        queue = context.download_queue if target.allocation.address else context.upload_queue
+        key = (threading.get_ident(), queue)
+        if key not in self._side_recorders:
+            self._side_recorders[key] = self._add_recorder(queue)
+        recorder = self._side_recorders[key]
+        recording = Recording(recorder)
+        Copy(source, target).encode(recording, b"")
+        recording.end()
+        ticket = Ticket(recorder.submit([recording]), [recording])
+        self.wait(ticket, _NEVER)
+        recorder.spare_fences.append(ticket.fence)
+
+    def finish(self) -> None:
+        result = self.context.blocking.vkDeviceWaitIdle(self.context.device)
+        if result != vk.VK_ERROR_DEVICE_LOST:  # a lost device is as idle as it will ever be
+            self._check_wait(result)
+
+    def close(self) -> None:
+        self._kept.clear()
+        for owner in (*self._recorders, *self._timestamps):
+            owner.close()
+        self.context.close()
+
+    def _recall(self, commands: Sequence[Command]) -> list[Recording]:
+        key = (
+            tuple([command.op.step for command in commands]),
+            tuple([command.data for command in commands]),
+            tuple([command.level for command in commands]),
+        )
+        recordings = self._kept.get(key)
+        if recordings is not None:
+            return recordings
+        digest = hash(key)
+        again = digest in self._seen
+        recordings = self._encode(commands, again, None)
+        if again:
+            if len(self._kept) >= _BATCHES_KEPT:
+                del self._kept[next(iter(self._kept))]
+            self._kept[key] = recordings
+        else:
+            if len(self._seen) >= 4 * _BATCHES_KEPT:
+                self._seen.clear()
+            self._seen.add(digest)
+        return recordings
+
+    def _encode(
+        self, commands: Sequence[Command], reusable: bool, timestamps: Timestamps | None
+    ) -> list[Recording]:
+        if len(commands) == 1 and timestamps is None:
+            step = commands[0].op.step
+            if type(step) is Replay and not commands[0].level:
+                return [step.recording]
+        recording = Recording(self._recorder, reusable)
+        recordings = [recording]
+        barrier = recording.api.vkCmdPipelineBarrier
+        level = 0
+        if timestamps:
+            timestamps.reset(recording)
+        for command in commands:
+            if command.level != level:
+                level = command.level
+                barrier(recording.handle, *BETWEEN)
+            if timestamps:
+                timestamps.write(recording)
+            step = command.op.step
+            if type(step) is Replay:
+                # Barriers reach across command buffers, as long as they are submitted in order.
+                recording.end()
+                recording = Recording(self._recorder, reusable)
+                recordings += [step.recording, recording]
+            else:
+                step.encode(recording, command.data)
+            if timestamps:
+                timestamps.write(recording)
+        recording.end()
+        return recordings
+
+    def _take_timestamps(self) -> Timestamps | None:
+        if not Timestamps.supported(self.context):
+            return None
+        if self._spare_timestamps:
+            return self._spare_timestamps.pop()
+        self._timestamps.append(Timestamps(self.context, 2 * self.batch_size))
+        return self._timestamps[-1]
+
+    def _add_recorder(self, queue: Queue) -> Recorder:
+        recorder = Recorder(self.context, queue)
+        self._recorders.append(recorder)
+        return recorder
+
+    def _check_wait(self, result: int) -> None:
+        try:
+            check(result, "waiting for work")
+        except DeviceLostError:
+            raise
+        except Error as error:
+            # There is no telling any more what the device has finished with.
+            raise DeviceLostError(f"{error}. Close the device and open it anew") from error
+
+
+_NEVER = threading.Event()

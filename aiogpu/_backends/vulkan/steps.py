@@ -1,0 +1,143 @@
+"""Launches, copies and fills, each ready to be recorded with few calls."""
+
+import struct
+from collections.abc import Sequence
+from ctypes import c_uint32, c_uint64
+from typing import Any
+
+from aiogpu._backends.seam import Grid, Region
+from aiogpu._backends.vulkan.api import vk
+from aiogpu._backends.vulkan.context import Allocation
+from aiogpu._backends.vulkan.descriptors import Sets, describe
+from aiogpu._backends.vulkan.pipelines import Pipeline
+from aiogpu._backends.vulkan.recording import Recording
+
+_BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_STAGE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_COPY = struct.Struct("QQQ")  # VkBufferCopy
+_SEED_BYTES = 4096
+
+
+class Launch:
+    __slots__ = ("_blocks", "_groups", "_infos", "_pipeline", "_sets")
+
+    def __init__(self, pipeline: Pipeline, grid: Grid, arguments: Sequence[Any]) -> None:
+        assert grid.groups is not None
+        self._pipeline = pipeline
+        self._groups = grid.groups
+        self._sets: Sets | None = None
+        # With uniform blocks in the command's data: for each binding its bytes, or their size.
+        self._blocks: list[bytes | int] = []
+        for region in arguments:
+            if region is not None and region.binding is None:
+                region.binding = describe(region.allocation, region.offset, region.size)
+        if None in arguments:
+            self._infos = b""
+            for region, parameter in zip(arguments, pipeline.signature.parameters, strict=False):
+                self._blocks.append(region.binding if region else parameter.type.size)
+        else:
+            self._infos = b"".join([region.binding for region in arguments])
+
+    def encode(self, recording: Recording, data: bytes) -> None:
+        api, commands, pipeline = recording.api, recording.handle, self._pipeline
+        if recording.pipeline is not pipeline:
+            api.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
+            recording.pipeline = pipeline
+            recording.constants = b""
+            recording.infos = b""
+        infos = self._stash_blocks(recording, data) if self._blocks else self._infos
+        if infos != recording.infos:
+            recording.infos = infos
+            descriptors = pipeline.descriptors
+            if descriptors.pushes:
+                descriptors.push(commands, pipeline.layout, infos)
+            else:
+                if self._sets is None or self._blocks:
+                    self._sets = descriptors.write(infos)
+                recording.alive.append(self._sets)
+                descriptors.bind(commands, pipeline.layout, self._sets)
+        if data != recording.constants and pipeline.push_size:
+            recording.constants = data
+            api.vkCmdPushConstants(commands, pipeline.layout, _STAGE, 0, pipeline.push_size, data)
+        api.vkCmdDispatch(commands, *self._groups)
+
+    def _stash_blocks(self, recording: Recording, data: bytes) -> bytes:
+        infos, start = b"", self._pipeline.push_size
+        for block in self._blocks:
+            if isinstance(block, bytes):
+                infos += block
+            else:
+                infos += describe(*recording.stash(data[start : start + block]), block)
+                start += block
+        return infos
+
+
+class Copy:
+    __slots__ = ("_arguments", "_to_host")
+
+    def __init__(self, source: Region, target: Region) -> None:
+        where = _COPY.pack(source.offset, target.offset, source.size)
+        self._arguments = (source.allocation.handle, target.allocation.handle, 1, where)
+        self._to_host = bool(target.allocation.address)
+
+    def encode(self, recording: Recording, data: bytes) -> None:
+        recording.api.vkCmdCopyBuffer(recording.handle, *self._arguments)
+        if self._to_host:
+            recording.writes_host = True
+
+
+class Fill:
+    """Vulkan fills whole aligned words with one word. All else is copied from a seed."""
+
+    __slots__ = ("_pattern", "_target")
+
+    def __init__(self, target: Region, pattern: bytes) -> None:
+        self._target = target
+        self._pattern = pattern
+
+    def encode(self, recording: Recording, data: bytes) -> None:
+        target, pattern = self._target, self._pattern
+        start, end = target.offset, target.offset + target.size
+        first, last = -(-start // 4) * 4, end // 4 * 4
+        if 4 % len(pattern) or first >= last:
+            self._double(recording)
+            return
+        repeated = pattern * 12
+        word = c_uint32.from_buffer_copy(repeated, first - start)
+        recording.api.vkCmdFillBuffer(
+            recording.handle,
+            target.allocation.handle,
+            c_uint64(first),
+            c_uint64(last - first),
+            word,
+        )
+        for left, right in ((start, first), (last, end)):
+            if left < right:
+                edge = repeated[(left - start) % 4 :][: right - left]
+                self._copy(recording, *recording.stash(edge), left, len(edge))
+
+    def _double(self, recording: Recording) -> None:
+        target, pattern = self._target, self._pattern
+        seed = (pattern * max(_SEED_BYTES // len(pattern), 1))[: target.size]
+        self._copy(recording, *recording.stash(seed), target.offset, len(seed))
+        done = len(seed)
+        while done < target.size:
+            size = min(done, target.size - done)
+            recording.barrier()
+            self._copy(recording, target.allocation, target.offset, target.offset + done, size)
+            done += size
+
+    def _copy(
+        self, recording: Recording, source: Allocation, offset: int, to: int, size: int
+    ) -> None:
+        target = Region(self._target.allocation, to, size)
+        Copy(Region(source, offset, size), target).encode(recording, b"")
+
+
+class Replay:
+    """A finished, reusable command buffer. It is submitted beside the others, not recorded."""
+
+    __slots__ = ("recording",)
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording

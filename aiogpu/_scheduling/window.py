@@ -1,0 +1,91 @@
+"""How much work may be in the driver at once.
+
+Submitted work can be neither withdrawn nor overtaken, so the window holds only enough to keep the
+device busy: a count that the driver takes without blocking, and a span of device time.
+"""
+
+from dataclasses import dataclass, field
+
+from aiogpu._scheduling.work import Command, Cost
+
+RELAXED_SECONDS = 0.025
+URGENT_SECONDS = 0.002  # while streams of different priorities are about
+URGENT_LASTS = 30.0
+# What an operation counts as until it has been timed: few enough go out that a slow one is found
+# before the window is full of it.
+UNKNOWN_SECONDS = 0.001
+_LEAST_SECONDS = 1e-7
+
+
+@dataclass(slots=True)
+class Batch:
+    """What goes to the driver in one submission."""
+
+    commands: list[Command] = field(default_factory=list)  # all that end with it
+    # What to run, by level. A barrier stands wherever the level rises, counting from 0.
+    runnable: list[Command] = field(default_factory=list)
+    priority: int = 0
+    weight: int = 0
+    seconds: float = 0.0
+    launches: int = 0
+
+    def barriers(self) -> int:
+        return len({command.level for command in self.runnable} - {0})
+
+
+class Window:
+    def __init__(self, capacity: int, batch_capacity: int) -> None:
+        self.capacity = capacity
+        self.batch_capacity = batch_capacity
+        self.batches: list[Batch] = []
+        self.weight = 0
+        self.budget = RELAXED_SECONDS
+        self._urgent_until = 0.0
+
+    def expect_priorities(self, now: float) -> None:
+        self.budget = URGENT_SECONDS
+        self._urgent_until = now + URGENT_LASTS
+
+    def room(self, priority: int) -> tuple[int, float]:
+        """The weight and the seconds that the next batch may take. It may run over by one."""
+        # Urgent work doesn't wait for a window that lesser work has filled.
+        rivals = [batch for batch in self.batches if batch.priority >= priority]
+        reserve = self.capacity // 8 if len(rivals) < len(self.batches) else 0
+        weight = min(self.capacity + reserve - self.weight, self.batch_capacity)
+        seconds = self.budget - sum(batch.seconds for batch in rivals)
+        if len(rivals) == 1:
+            # One more stands behind a lone batch, so that the device has no gap between them.
+            seconds = max(seconds, self.budget / 2)
+        return weight, seconds
+
+    def enter(self, batch: Batch) -> None:
+        self.batches.append(batch)
+        self.weight += batch.weight
+
+    def leave(self, batch: Batch) -> None:
+        del self.batches[0]
+        self.weight -= batch.weight
+
+    def learn(self, batch: Batch, seconds: float, exact: bool, now: float) -> None:
+        """Corrects the costs in a batch that took `seconds`, or at most that if not `exact`."""
+        if self.budget == URGENT_SECONDS and now > self._urgent_until:
+            self.budget = RELAXED_SECONDS
+        costs: list[Cost] = [command.op.cost for command in batch.runnable]
+        distinct = set(costs)
+        expected = sum([cost.seconds for cost in costs])
+        if not expected:
+            return
+        factor = seconds / expected
+        if not exact:
+            # The device was done before the loop looked. A busy loop must not pass for a slow
+            # device, or the window would shrink just when it should grow.
+            factor = min(factor, 0.5)
+        elif factor > 2:
+            # A surprise is put down to the newcomers, if there are any.
+            new = {cost for cost in distinct if not cost.known}
+            if new:
+                share = sum(cost.seconds for cost in costs if cost in new)
+                factor, distinct = (seconds - expected + share) / share, new
+        for cost in distinct:
+            cost.seconds = max(cost.seconds * factor, _LEAST_SECONDS)
+            cost.known = True

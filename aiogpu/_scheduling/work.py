@@ -1,0 +1,159 @@
+"""Operations, and the commands that queue them. Plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiogpu._errors import DependencyError, Error
+from aiogpu._scheduling.ranges import Span
+
+if TYPE_CHECKING:
+    from aiogpu._scheduling.ledger import Lane
+
+PENDING, RUNNING, DONE, FAILED, WITHDRAWN = range(5)
+STATUS = ("pending", "running", "done", "failed", "withdrawn")
+
+
+class Cost:
+    """How long some kind of operation keeps the device busy, as last measured."""
+
+    __slots__ = ("known", "seconds")
+
+    def __init__(self, seconds: float, known: bool = False) -> None:
+        self.seconds = seconds
+        self.known = known
+
+
+class Op:
+    """Something that the device can do. Many commands share one, so a repeat costs little."""
+
+    __slots__ = (
+        "cost",
+        "launches",
+        "memories",
+        "name",
+        "overwrites",
+        "parts",
+        "reads",
+        "settled",
+        "step",
+        "users",
+        "weight",
+        "writes",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        step: Any,
+        reads: Iterable[Span],
+        writes: Iterable[Span],
+        cost: Cost,
+        launches: int = 0,
+        overwrites: bool = False,
+    ) -> None:
+        self.name = name
+        self.step = step  # the backend's own form of it
+        self.reads = [span for span in reads if span.start < span.end]
+        self.writes = [span for span in writes if span.start < span.end]
+        self.memories = [span.memory for span in (*reads, *writes)]
+        self.overwrites = overwrites  # it replaces what it writes without looking at it
+        self.cost = cost
+        self.launches = launches
+        self.weight = 1  # its share of the driver's queue
+        self.parts: Sequence[Op] = ()  # if too long for one batch: what to submit in turn
+        self.settled = False  # its ranges are all filled and stay so
+        self.users = 0  # unfinished commands
+
+
+class Failure:
+    """A first error, shared by all the work that fails because of it."""
+
+    __slots__ = ("error", "lane", "logged", "seen", "seq")
+
+    def __init__(self, error: Error, command: Command) -> None:
+        self.error = error
+        self.lane = command.lane
+        self.seq = command.seq
+        # For each lane, the last command whose failure somebody has been told of.
+        self.seen: dict[object, int] = {}
+        self.logged = False
+
+    def error_of(self, lane: Lane | None, seq: int) -> Error:
+        """What the command at this place raises."""
+        if lane is self.lane and seq == self.seq:
+            return self.error.with_traceback(None)
+        error = DependencyError(
+            f"work that this needs has failed ({type(self.error).__name__}: "
+            f"{str(self.error).partition(chr(10))[0]}). Buffers that it was to write work again "
+            "once a write, fill or copy_from covers them"
+        )
+        error.__cause__ = self.error
+        return error
+
+    def mark_seen(self, lane: Lane, seq: int) -> None:
+        self.seen[lane.key] = seq
+        lane.failures.pop(self, None)
+        origin = self.lane
+        if self.seen.setdefault(origin.key, self.seq) >= origin.failures.get(self, (0, 0))[1]:
+            origin.failures.pop(self, None)
+
+
+class Command:
+    """One place in the order of work. A million may be queued, so it is kept small."""
+
+    __slots__ = (
+        "data",
+        "dependants",
+        "deps",
+        "extra",
+        "failure",
+        "holds",
+        "lane",
+        "level",
+        "op",
+        "priority",
+        "seq",
+        "state",
+        "waiters",
+    )
+
+    def __init__(self, op: Op, data: bytes, lane: Lane) -> None:
+        self.op = op
+        self.data = data  # the packed value arguments
+        self.lane = lane
+        self.priority = lane.priority
+        self.seq = 0
+        self.state = PENDING
+        self.deps: Sequence[Command] = ()
+        self.dependants = 0
+        self.holds = 0  # reasons why it can't join the ready queue yet
+        self.waiters: list[Command] | None = None  # commands held because this one is
+        self.level = 0  # in its batch, a barrier stands before each new level; -1 once ended
+        self.failure: Failure | None = None
+        self.extra: Extra | None = None
+
+    def more(self) -> Extra:
+        if self.extra is None:
+            self.extra = Extra()
+        return self.extra
+
+    def when_ended(self, callback: Callable[[Command], None]) -> None:
+        self.more().callbacks[callback] = None
+
+
+class Extra:
+    """What few commands need."""
+
+    __slots__ = ("callbacks", "filled", "kept", "next_part")
+
+    def __init__(self) -> None:
+        self.callbacks: dict[Callable[[Command], None], None] = {}  # an ordered set
+        self.filled: list[Span] = []  # ranges that it is the first to write
+        self.kept = False  # never withdrawn
+        self.next_part = 0
+
+
+# Stands in a command that has ended, so that an old task keeps nothing alive.
+NOTHING = Op("nothing", None, (), (), Cost(0.0, known=True))
