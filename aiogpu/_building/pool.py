@@ -1,0 +1,375 @@
+"""The worker processes of this process, shared by all its devices.
+
+A worker serves one target, and takes work only once it has opened that device, so early workers
+go on while later ones start. Each has a thread here that talks to it. One more thread, the
+supervisor, starts workers and kills those that are out of time.
+"""
+
+import atexit
+import contextlib
+import heapq
+import itertools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiogpu._backends.artifacts import Target
+from aiogpu._building.flows import Promise
+from aiogpu._building.message import MalformedError, Message
+from aiogpu._building.process import Process
+from aiogpu._building.records import pack_target, unpack_error
+from aiogpu._errors import BuildError, Error
+
+IDLE_SECONDS = 20.0
+START_SECONDS = 120.0
+# A compiler that has run this long may be hung, so it no longer keeps others from a worker.
+SLOW_SECONDS = 5.0
+# A worker whose work was withdrawn gets this long to finish, as a new one is costly to start.
+GRACE_SECONDS = 0.5
+# NVIDIA creates contexts largely one at a time. Started all at once, all would be ready late.
+STARTS_AT_ONCE = 4
+_MAX_WORKERS = 12  # each holds a context's worth of GPU memory
+_MAX_ATTEMPTS = 3
+
+
+class WorkerLostError(Exception):
+    """A worker was killed at its timeout, or died, in the middle of a request."""
+
+    def __init__(self, timed_out: bool, ending: str, output: str, pid: int) -> None:
+        super().__init__(ending)
+        self.timed_out = timed_out
+        self.ending = ending  # such as "SIGSEGV"
+        self.output = output
+        self.pid = pid
+
+
+@dataclass(order=True)
+class _Request:
+    turn: tuple[int, int]
+    message: Message = field(compare=False)
+    timeout: float = field(compare=False)
+    started: Callable[[], None] = field(compare=False)
+    reply: Promise[Message] = field(compare=False, default_factory=Promise)
+    attempts: int = field(compare=False, default=0)
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: Process = field(default_factory=Process)
+    ready: bool = False
+    leaving: bool = False
+    timed_out: bool = False
+    request: _Request | None = None
+    since: float = 0.0  # when it took its request
+    deadline: float = math.inf
+
+
+@dataclass(eq=False)
+class _Lane:
+    """The workers and waiting requests of one target."""
+
+    target: Target
+    size: int
+    arrival: threading.Condition
+    waiting: list[_Request] = field(default_factory=list)  # a heap
+    workers: list[_Worker] = field(default_factory=list)
+    expected: int = 0
+    served: int = 0
+
+
+def machine_size() -> int:
+    """How many workers a device gets."""
+    with contextlib.suppress(KeyError, ValueError):
+        return max(1, int(os.environ["AIOGPU_BUILD_WORKERS"]))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        cores = min(cores, math.ceil(quota / period))
+    # Where there are cores to spare, the event loop keeps one.
+    return min(cores if cores <= 4 else cores - 1, _MAX_WORKERS)
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.started = 0  # workers, ever
+        self._capacity = size + max(size, 4)  # for all targets together
+        self._lock = threading.RLock()
+        self._change = threading.Condition(self._lock)
+        self._lanes: dict[Target, _Lane] = {}
+        self._sequence = itertools.count()
+        self._supervised = False
+        self._closed = False
+
+    def submit(
+        self,
+        target: Target,
+        message: Message,
+        timeout: float,
+        started: Callable[[], None] = lambda: None,
+        rank: int = 0,
+    ) -> Promise[Message]:
+        """The reply, or the worker's `Error`, or `WorkerLostError`. Cancel it to withdraw.
+
+        `rank` counts a build's requests, so that a small build need not wait for all of a big one.
+        """
+        with self._lock:
+            lane = self._lane(target)
+            request = _Request(
+                (lane.served + rank, next(self._sequence)), message, timeout, started
+            )
+            heapq.heappush(lane.waiting, request)
+            lane.arrival.notify()
+        request.reply.when_done(self._wake)
+        return request.reply
+
+    def expect(self, target: Target, requests: int) -> None:
+        """Starts workers for requests that will be known only when a first worker has answered."""
+        with self._lock:
+            lane = self._lane(target)
+            lane.expected = max(lane.expected, min(requests, STARTS_AT_ONCE))
+
+    def pids(self, *, busy: bool = False) -> list[int]:
+        with self._lock:
+            workers = [w for w in self._workers() if w.request is not None or not busy]
+            return [worker.process.pid for worker in workers if worker.process.pid]
+
+    def retire(self) -> None:
+        """Ends the workers that have no work, and waits until they are gone."""
+        with self._lock:
+            idle = [worker for worker in self._workers() if worker.request is None]
+            for worker in idle:
+                self._dismiss(worker)
+            self._change.wait_for(lambda: not set(idle) & set(self._workers()))
+
+    def close(self) -> None:
+        """At exit. It does not wait: a GPU context takes a while to die."""
+        with self._lock:
+            self._closed = True
+            workers = self._workers()
+            for worker in workers:
+                self._dismiss(worker)
+            self._change.notify_all()
+        for worker in workers:
+            worker.process.remove_scratch()
+
+    def disown(self) -> None:
+        """In a forked child, where no thread of ours lives and the lock may be held for good."""
+        self._closed = True
+        self._lock = threading.RLock()
+        self._change = threading.Condition(self._lock)
+        for worker in self._workers():
+            worker.process.disown()
+        self._lanes = {}
+
+    def _workers(self) -> list[_Worker]:
+        return [worker for lane in self._lanes.values() for worker in lane.workers]
+
+    def _lane(self, target: Target) -> _Lane:
+        if not self._supervised and not self._closed:
+            threading.Thread(target=self._supervise, name="aiogpu-pool", daemon=True).start()
+            self._supervised = True
+        if target not in self._lanes:
+            self._lanes[target] = _Lane(target, self.size, threading.Condition(self._lock))
+        self._change.notify_all()
+        return self._lanes[target]
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._change.notify_all()
+
+    def _dismiss(self, worker: _Worker) -> None:
+        worker.leaving = True
+        worker.process.kill()
+        for lane in self._lanes.values():
+            lane.arrival.notify_all()
+
+    # The supervisor's thread.
+
+    def _supervise(self) -> None:
+        with self._lock:
+            while self._lanes and not self._closed:
+                now = time.monotonic()
+                alarm = min((self._watch(w, now) for w in self._workers()), default=math.inf)
+                for lane in list(self._lanes.values()):
+                    if any(request.reply.done for request in lane.waiting):
+                        lane.waiting = sorted(r for r in lane.waiting if not r.reply.done)
+                    self._grow(lane, now)
+                    if not lane.workers and not lane.waiting:
+                        del self._lanes[lane.target]
+                if self._lanes:
+                    self._change.wait(min(alarm - now, IDLE_SECONDS))
+            self._supervised = False
+
+    def _watch(self, worker: _Worker, now: float) -> float:
+        """Kills the worker if it is out of time. Returns when to look at it again."""
+        if worker.leaving:
+            return math.inf
+        if worker.request is not None and worker.request.reply.done:
+            worker.deadline = min(worker.deadline, now + GRACE_SECONDS)
+        if now >= worker.deadline:
+            worker.timed_out = True
+            self._dismiss(worker)
+            return math.inf
+        if worker.request is not None and now < worker.since + SLOW_SECONDS:
+            return min(worker.deadline, worker.since + SLOW_SECONDS)
+        return worker.deadline
+
+    def _grow(self, lane: _Lane, now: float) -> None:
+        staying = [worker for worker in lane.workers if not worker.leaving]
+        busy = [worker for worker in staying if worker.request is not None]
+        slow = sum(now >= worker.since + SLOW_SECONDS for worker in busy)
+        wanted = max(len(busy) + len(lane.waiting), lane.expected)
+        lane.expected = 0
+        missing = min(wanted, lane.size + min(slow, 2)) - len(staying)
+        for _ in range(min(missing, STARTS_AT_ONCE - sum(not w.ready for w in staying))):
+            if len(self._workers()) >= self._capacity:
+                self._make_room(lane)
+                return
+            worker = _Worker(deadline=now + START_SECONDS)
+            thread = threading.Thread(
+                target=self._attend, args=(lane, worker), name="aiogpu-worker", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._failed_to_start(lane, BuildError(f"a build worker can't start: {error}"))
+                return
+            lane.workers.append(worker)
+            self.started += 1
+
+    def _make_room(self, needy: _Lane) -> None:
+        if any(worker.leaving for worker in self._workers()):
+            return
+        for lane in self._lanes.values():
+            for worker in lane.workers:
+                if lane is not needy and not lane.waiting and worker.request is None:
+                    self._dismiss(worker)
+                    return
+
+    def _failed_to_start(self, lane: _Lane, error: Error) -> None:
+        others = sum(not worker.leaving for worker in lane.workers)
+        # Most likely the device has no memory for another context. Make do with the others.
+        lane.size = others or self.size
+        if not others:
+            waiting, lane.waiting = lane.waiting, []
+            for request in waiting:
+                request.reply.reject(error)
+
+    # Each worker's thread.
+
+    def _attend(self, lane: _Lane, worker: _Worker) -> None:
+        process, begun = worker.process, False
+        problem: Exception | None = None
+        try:
+            process.start()
+            process.send(Message({"do": "open", "target": pack_target(lane.target)}))
+            process.receive()
+            if "error" in (reply := process.receive()).fields:
+                raise unpack_error(reply)
+            worker.ready = True
+            while (request := self._take(lane, worker)) is not None:
+                begun = False
+                process.send(request.message)
+                # Without this answer the worker had died before, and the request is not to blame.
+                process.receive()
+                begun = True
+                request.started()
+                reply = process.receive()
+                with self._lock:
+                    worker.request, worker.deadline = None, math.inf
+                if "error" in reply.fields:
+                    request.reply.reject(unpack_error(reply))
+                else:
+                    request.reply.resolve(reply)
+                del request, reply
+        except (OSError, EOFError, MalformedError, Error) as error:
+            problem = error
+        finally:
+            self._bury(lane, worker, begun, problem)
+
+    def _take(self, lane: _Lane, worker: _Worker) -> _Request | None:
+        with self._lock:
+            worker.deadline = math.inf
+            self._change.notify_all()
+            until = time.monotonic() + IDLE_SECONDS
+            while not worker.leaving:
+                now = time.monotonic()
+                while lane.waiting:
+                    request = heapq.heappop(lane.waiting)
+                    if not request.reply.done:
+                        lane.served += 1
+                        worker.request, worker.since = request, now
+                        worker.deadline = now + request.timeout
+                        self._change.notify_all()
+                        return request
+                if now >= until:
+                    worker.leaving = True
+                else:
+                    lane.arrival.wait(until - now)
+            return None
+
+    def _bury(self, lane: _Lane, worker: _Worker, begun: bool, problem: Exception | None) -> None:
+        with self._lock:
+            dismissed = worker.leaving and not worker.timed_out
+            worker.leaving = True
+        ending, output = worker.process.finish()
+        with self._lock:
+            lane.workers.remove(worker)
+            self._change.notify_all()
+            request = worker.request
+            if self._closed:
+                return
+            if not worker.ready and not dismissed:
+                self._failed_to_start(lane, _start_error(worker, problem, ending, output))
+            elif request is not None:
+                request.attempts += 1
+                if begun or worker.timed_out or request.attempts == _MAX_ATTEMPTS:
+                    pid = worker.process.pid
+                    request.reply.reject(WorkerLostError(worker.timed_out, ending, output, pid))
+                else:
+                    heapq.heappush(lane.waiting, request)
+                    lane.arrival.notify()
+
+
+def _start_error(worker: _Worker, problem: Exception | None, ending: str, output: str) -> Error:
+    if isinstance(problem, Error):
+        return problem
+    if worker.timed_out:
+        reason = f"the driver did not open the device within {START_SECONDS:g} s"
+    else:
+        reason = f"it ended with {ending}" if ending else str(problem)
+    return BuildError(f"a build worker can't start: {reason}\n{output}".rstrip(), output)
+
+
+_pool: Pool | None = None
+_pool_lock = threading.Lock()
+
+
+def shared_pool() -> Pool:
+    global _pool
+    with _pool_lock:
+        if _pool is None:
+            _pool = Pool(machine_size())
+        return _pool
+
+
+def _after_fork() -> None:
+    global _pool, _pool_lock
+    if _pool is not None:
+        _pool.disown()
+    _pool, _pool_lock = None, threading.Lock()
+
+
+@atexit.register
+def _at_exit() -> None:
+    if _pool is not None:
+        _pool.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

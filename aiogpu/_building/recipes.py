@@ -1,0 +1,167 @@
+"""What to ask the workers for, for each kind of program."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from aiogpu._building.bundle import Bundle, pack_bundles
+from aiogpu._building.failures import merge_logs
+from aiogpu._building.grouping import group
+from aiogpu._building.keys import digest, surroundings_key
+from aiogpu._building.message import MalformedError, Message
+from aiogpu._building.pool import shared_pool
+from aiogpu._building.records import Built, pack_built, to_text, unpack_built
+from aiogpu._building.request import Settings
+from aiogpu._building.shaders import compiler_identity
+from aiogpu._building.workshop import Workshop
+from aiogpu._errors import ArgumentError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One unit of source, and what `compile` made of it."""
+
+    bundle: Bundle
+    surroundings: str  # the key of all but the main file's text
+    key: str
+    binary: bytes = b""  # an OpenCL object
+    log: str = ""
+    cached: bool = True
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part that is still to be made."""
+
+    key: str
+    units: tuple[int, ...]  # which of the pieces of a full split it stands for
+    names: tuple[str, ...]  # the kernels that it is expected to hold
+    request: Message
+
+
+class Recipe(Protocol):
+    name: str  # for messages
+    key: str  # covers everything but how it is split
+
+    async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]: ...
+
+
+def identify(bundle: Bundle, device: str) -> Unit:
+    compiler = "" if bundle.language == "opencl" else compiler_identity(bundle.language)
+    surroundings = surroundings_key(device, compiler, bundle)
+    return Unit(bundle, surroundings, digest(surroundings, bundle.main.data))
+
+
+async def compile_unit(shop: Workshop, unit: Unit) -> Unit:
+    if unit.bundle.language == "spirv":
+        raise UnsupportedError("SPIR-V modules can't be linked: pass the module to gpu.build")
+    key, name = digest("unit", unit.key), unit.bundle.main.name
+    found = shop.get(key, _unpack_output)
+    shop.log("debug", "build cache hit" if found else "build cache miss", source=name, key=key)
+    if found is None:
+        reply = await shop.compile(pack_bundles([unit.bundle], do="compile"), name)
+        shop.put(key, reply)
+        found = _unpack_output(reply)
+    return replace(unit, binary=found[0], log=found[1], cached=not shop.compiled)
+
+
+def _unpack_output(message: Message) -> tuple[bytes, str]:
+    try:
+        binary, log = message.blobs
+        return binary, to_text(log)
+    except ValueError as error:
+        raise MalformedError("not a compiler's output") from error
+
+
+def choose_recipe(backend: str, units: list[Unit], settings: Settings, *, link: bool) -> Recipe:
+    if not units:
+        raise ArgumentError("there is nothing to link: pass at least one module")
+    if backend == "vulkan":
+        return _Shader(units, settings)
+    if settings.constants:
+        raise UnsupportedError(
+            "OpenCL C has no specialisation constants: pass defines= in place of constants="
+        )
+    return _OpenCLLink(units, settings) if link else _OpenCLSource(units[0])
+
+
+def _names(units: list[Unit]) -> str:
+    return " + ".join(dict.fromkeys(unit.bundle.main.name for unit in units))
+
+
+class _OpenCLSource:
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+        self.name = unit.bundle.main.name
+        self.key = digest("source", unit.key)
+
+    async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]:
+        unit, pool = self._unit, shared_pool()
+        guess = unit.bundle.main.data.count(b"kernel void")
+        pool.expect(shop.target, len(group(guess, split, shop.target.kind, pool.size)))
+        request = pack_bundles([unit.bundle], do="plan", split=split, workers=pool.size)
+        reply = await shop.read(request, self.name)
+        return [
+            Piece(
+                digest("part", unit.surroundings, fingerprint),
+                tuple(units),
+                tuple(names),
+                pack_bundles([unit.bundle], do="build", units=None if split is False else units),
+            )
+            for units, names, fingerprint in reply.fields["groups"]
+        ]
+
+
+class _OpenCLLink:
+    def __init__(self, units: list[Unit], settings: Settings) -> None:
+        self._units, self._options = units, settings.link_options
+        self.name = _names(units)
+        self.key = digest("link", [unit.key for unit in units], self._options)
+
+    async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]:
+        request = pack_bundles(
+            [unit.bundle for unit in self._units],
+            *(unit.binary for unit in self._units),
+            do="link",
+            options=self._options,
+            log=merge_logs(unit.log for unit in self._units),
+        )
+        return [Piece(digest("part", self.key), (0,), (), request)]
+
+
+class _Shader:
+    """Source to SPIR-V, SPIR-V to signatures, then pipelines for groups of entry points."""
+
+    def __init__(self, units: list[Unit], settings: Settings) -> None:
+        if settings.link_options:
+            raise UnsupportedError("GLSL has no linker options: pass options= to gpu.compile")
+        self._bundles = [unit.bundle for unit in units]
+        self._constants = settings.constants
+        self._spirv_key = digest("spirv", [unit.key for unit in units])
+        self._module: Built | None = None
+        self.name = _names(units)
+        self.key = digest(self._spirv_key, self._constants)
+
+    async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]:
+        module = self._module = self._module or await self._read(shop)
+        signatures = module.part.signatures
+        pieces = []
+        for units in group(len(signatures), split, shop.target.kind, shared_pool().size):
+            part = replace(module.part, signatures=tuple(signatures[i] for i in units))
+            request = pack_built(replace(module, part=part))
+            request.fields["do"] = "precompile"
+            names = tuple(signature.name for signature in part.signatures)
+            pieces.append(Piece(digest("part", self.key, names), tuple(units), names, request))
+        return pieces
+
+    async def _read(self, shop: Workshop) -> Built:
+        spirv, log = self._bundles[0].main.data, ""
+        if self._bundles[0].language != "spirv":
+            found = shop.get(self._spirv_key, _unpack_output)
+            if found is None:
+                request = pack_bundles(self._bundles, do="translate")
+                reply = await shop.compile(request, self.name)
+                shop.put(self._spirv_key, reply)
+                found = _unpack_output(reply)
+            spirv, log = found
+        fields = {"do": "reflect", "name": self.name, "constants": self._constants, "log": log}
+        return unpack_built(await shop.read(Message(fields, (spirv,)), self.name))

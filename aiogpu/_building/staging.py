@@ -1,0 +1,97 @@
+"""Lays out an OpenCL unit for a driver's compiler. Runs in a worker.
+
+The driver never opens the user's own files. It reads UTF-8 copies of the very bytes that the cache
+key covers, each named in full by the `#include` that wants it, and `#line` gives them their names
+back. That also avoids `-I`, which PoCL can't quote.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aiogpu._building.bundle import Bundle, File
+from aiogpu._languages.text import scan_includes
+
+_INCLUDE = re.compile(r"""^([ \t]*+#[ \t]*+include[ \t]*+)(?:"([^"\n]*+)"|<([^<>\n]*+)>)""", re.M)
+
+
+@dataclass(frozen=True)
+class Stage:
+    bundle: Bundle
+    folder: str
+    search_options: tuple[str, ...]
+
+    def source(self, text: str) -> str:
+        """What to compile for `text`, which is the main file or a part of it."""
+        # As text, a value may hold spaces and quotes.
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.bundle.defines)
+        head = f"{_line_mark('<defines>')}{defines}" if defines else ""
+        return head + _rewrite(self.bundle.main, text, self.folder)
+
+
+@contextlib.contextmanager
+def staged(bundle: Bundle) -> Iterator[Stage]:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        contextlib.chdir(folder),  # some compilers search the working directory
+    ):
+        included = {index for file in bundle.files for _, index in file.includes}
+        for index in included:
+            file = bundle.files[index]
+            _write(_copy_path(folder, index), _rewrite(file, file.text, folder))
+        options = () if _all_rewritten(bundle) else _search_options(bundle, folder)
+        yield Stage(bundle, folder, options)
+
+
+def _copy_path(folder: str, index: int) -> str:
+    return os.path.join(folder, f"aiogpu-file-{index}.h").replace(os.sep, "/")
+
+
+def _line_mark(name: str) -> str:
+    quoted = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'#line 1 "{quoted}"\n'
+
+
+def _rewrite(file: File, text: str, folder: str) -> str:
+    includes = dict(file.includes)
+
+    def redirect(match: re.Match[str]) -> str:
+        index = includes.get(match[2] or match[3])
+        return match[0] if index is None else f'{match[1]}"{_copy_path(folder, index)}"'
+
+    return f"{_line_mark(file.name)}{_INCLUDE.sub(redirect, text) if includes else text}\n"
+
+
+def _all_rewritten(bundle: Bundle) -> bool:
+    """False if a name comes from a macro, or stands in `__has_include` or an odd directive."""
+    return bundle.complete and not any(
+        dict(file.includes).keys() & scan_includes(_INCLUDE.sub("", file.text), "opencl").names
+        for file in bundle.files
+        if file.includes
+    )
+
+
+def _search_options(bundle: Bundle, folder: str) -> tuple[str, ...]:
+    """Lets the compiler search for itself, through short relative names."""
+    for index, file in enumerate(bundle.files[1:], 1):
+        if not os.path.isabs(file.name) and not file.name.startswith(".."):
+            _write(_copy_path(folder, index), _rewrite(file, file.text, folder))
+            _write(os.path.join("headers", file.name), f'#include "{_copy_path(folder, index)}"\n')
+    options = ["-Iheaders"]
+    beside = (os.path.dirname(file.name) for file in bundle.files if os.path.isabs(file.name))
+    for index, path in enumerate(dict.fromkeys((*bundle.search, *beside))):
+        try:
+            os.symlink(path, f"search{index}", target_is_directory=True)
+            options.append(f"-Isearch{index}")
+        except OSError:  # Windows, whose drivers take quotes
+            options.append(f'-I"{path}"')
+    return tuple(options)
+
+
+def _write(path: str, text: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(text.encode(errors="replace"))

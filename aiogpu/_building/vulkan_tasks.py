@@ -1,0 +1,70 @@
+"""What a worker does for a Vulkan device. Each public method answers one kind of request."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from aiogpu._backends.artifacts import Part, Target
+from aiogpu._backends.vulkan import pipelines
+from aiogpu._building import shaders
+from aiogpu._building.bundle import Bundle, unpack_bundles
+from aiogpu._building.message import Message
+from aiogpu._building.records import Built, pack_built, to_bytes, unpack_built
+from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._languages.text import decode
+
+
+class VulkanTasks:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        # Opens the device now, so that no build's timeout runs meanwhile.
+        pipelines.precompile(target, Part((), b""))
+
+    def compile(self, request: Message) -> Message:
+        (bundle,), _ = unpack_bundles(request)
+        log = shaders.check_unit(_unit(bundle), bundle.language, self._target.spirv_version)
+        return Message({"stale": _changed(bundle)}, (b"", to_bytes(log)))
+
+    def translate(self, request: Message) -> Message:
+        bundles, _ = unpack_bundles(request)
+        language, *others = {bundle.language for bundle in bundles}
+        if others:
+            raise UnsupportedError("GLSL and Slang modules can't be linked together")
+        units = [_unit(bundle) for bundle in bundles]
+        spirv, log = shaders.compile_shader(units, language, self._target.spirv_version)
+        return Message({"stale": any(map(_changed, bundles))}, (spirv, to_bytes(log)))
+
+    def reflect(self, request: Message) -> Message:
+        fields = request.fields
+        try:
+            part, warnings = shaders.make_part(request.blobs[0], fields["constants"], self._target)
+        except BuildError as error:
+            if fields["name"] == "<source>":
+                raise
+            raise BuildError(f"{fields['name']}: {error}", error.log, error.diagnostics) from error
+        return pack_built(Built(part, fields["log"], warnings))
+
+    def precompile(self, request: Message) -> Message:
+        built = unpack_built(request)
+        data = pipelines.precompile(self._target, built.part)
+        return pack_built(replace(built, part=replace(built.part, pipeline_data=data)))
+
+
+def _unit(bundle: Bundle) -> shaders.Unit:
+    # Files on disk go as headers too, so that what is compiled is what the key covers.
+    headers = [(file.name, file.text) for file in bundle.files[1:]]
+    main = bundle.main
+    return shaders.Unit(
+        main.name, main.text, bundle.defines, bundle.search, headers, bundle.options
+    )
+
+
+def _changed(bundle: Bundle) -> bool:
+    """Slang reads files itself, and one may have been edited since the key was made."""
+    on_disk = [file for file in bundle.files[1:] if os.path.isabs(file.name)]
+    try:
+        return bundle.language == "slang" and any(
+            decode(Path(file.name).read_bytes()) != file.text for file in on_disk
+        )
+    except (OSError, BuildError):
+        return True

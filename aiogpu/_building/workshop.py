@@ -1,0 +1,59 @@
+"""What one build has to work with: the cache, the workers and the log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from aiogpu._backends.artifacts import Target
+from aiogpu._building.cache import Cache
+from aiogpu._building.failures import lost_error
+from aiogpu._building.message import Message
+from aiogpu._building.pool import WorkerLostError, shared_pool
+from aiogpu._log import logger
+
+T = TypeVar("T")
+
+
+@dataclass
+class Workshop:
+    target: Target
+    cache: Cache
+    timeout: float
+    context: dict[str, Any]  # what the caller had bound for its log
+    started: Callable[[], None]
+    cacheable: bool = True
+    compiled: bool = False  # a compiler was needed
+
+    def log(self, level: str, event: str, **fields: object) -> None:
+        try:
+            bound = logger().bind(**{**self.context, "device": self.target.name, **fields})
+            getattr(bound, level)(event)
+        except Exception:
+            return  # a closed stream or a faulty processor is no reason to fail a build
+
+    def get(self, key: str, unpack: Callable[[Message], T]) -> T | None:
+        return self.cache.get(key, unpack, self.log) if self.cacheable else None
+
+    def put(self, key: str, message: Message) -> None:
+        if self.cacheable:
+            self.cache.put(key, message, self.log)
+
+    async def compile(self, request: Message, what: str, rank: int = 0) -> Message:
+        """Runs a compiler. If its worker is lost, that is the `BuildError`'s `__cause__`."""
+        self.compiled = True
+        reply = await self._ask(request, what, self.timeout, rank)
+        if reply.fields.get("stale"):  # it was made from other files than the keys stand for
+            self.cacheable = False
+        return reply
+
+    async def read(self, request: Message, what: str) -> Message:
+        """Runs one of our own parsers, which the user's timeout is not meant for."""
+        return await self._ask(request, what, max(self.timeout, 120.0), 0)
+
+    async def _ask(self, request: Message, what: str, timeout: float, rank: int) -> Message:
+        try:
+            return await shared_pool().submit(self.target, request, timeout, self.started, rank)
+        except WorkerLostError as lost:
+            event = "build worker timed out" if lost.timed_out else "build worker died"
+            self.log("warning", event, pid=lost.pid, ending=lost.ending, building=what)
+            raise lost_error(lost, what, timeout) from lost
