@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import pairwise
 
 from aiogpu._errors import BuildError, Diagnostic
 from aiogpu._languages.limits import MAX_DIAGNOSTICS
@@ -37,17 +36,19 @@ _UNPLACED = re.compile(
     rf"(?:ptxas (?:[^;]*; )?|(?:\S.*?: )??)(?:{_SEVERITY}|fatal){_CODE} *+: (?P<message>.+)"
 )
 _ARROW = re.compile(rf" *+(?:-->|╭─+[\[ ]?) ?{_PLACE}\]?$")
+_LABEL = re.compile(r" *+[|│] *+[\^─┬]++[-~]*+ (.+)")
 _CARET = re.compile(r"[ \t~|]*+\^[ \t~^]*+$")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _UNRESOLVED = re.compile(
     r"(?:Unresolved extern (?:function|variable)|Cannot find symbol|[Uu]ndefined reference to"
     r"|[Uu]ndefined (?:hidden )?symbol:?|[Uu]nresolved external symbol"
-    r"|No function definition \(body\) found:)\s++[`'\"]?(?!in kernel library)([\w$]++)"
+    r"|No function definition \(body\) found: *+\n(?:[^\n]{1,500}:)?)"
+    r"\s++[`'\"]?(?!in kernel library)([\w$]++)"
 )
 _INTEL_UNRESOLVED = re.compile(r"^(\w++) is undefined", re.M)
 _NOISE = re.compile(
     r"(?:'#?\w*' : )?compilation terminated|\d+ compilation errors?\b|Ptx assembly aborted"
-    r"|compilation ceased"
+    r"|compilation ceased|import failed due to compilation error"
 )
 # What compilers call the text that they were handed.
 _UNNAMED = re.compile(
@@ -108,12 +109,12 @@ def read_log(
 def _entries(log: str) -> Iterator[Diagnostic]:
     log = _COLOUR.sub("", log)
     symbols = dict.fromkeys(_UNRESOLVED.findall(log) + _INTEL_UNRESOLVED.findall(log))
-    lines = [line[:_LONGEST].rstrip() for line in log.split("\n")] + [""]
+    lines = [line[:_LONGEST].rstrip() for line in log.split("\n")]
     seen: set[Diagnostic] = set()
-    for line, following in pairwise(lines):
+    for at, line in enumerate(lines):
         if len(seen) == MAX_DIAGNOSTICS:
             break
-        item = _entry(line, following)
+        item = _entry(line, [*lines[at + 1 : at + 5], ""])
         if item is None or item in seen or _NOISE.match(item.message):
             continue
         if item.line is None and (
@@ -126,17 +127,21 @@ def _entries(log: str) -> Iterator[Diagnostic]:
         yield Diagnostic(None, None, None, f"undefined reference to '{symbol}'")
 
 
-def _entry(line: str, following: str) -> Diagnostic | None:
+def _entry(line: str, following: list[str]) -> Diagnostic | None:
     if ":" not in line:
         return None
     match = next(filter(None, (pattern.match(line) for pattern in _PLACED)), None)
-    if match is None and _CARET.match(following):  # a quoted source line, whatever it says
+    if match is None and _CARET.match(following[0]):  # a quoted source line, whatever it says
         return None
     if (match := match or _UNPLACED.match(line)) is None:
         return None
     parts = match.groupdict()
-    if "line" not in parts and (arrow := _ARROW.match(following)):
+    if "line" not in parts and (arrow := _ARROW.match(following[0])):
         parts |= arrow.groupdict()
+        # Slang's heading is the kind of error; the particulars stand beside the caret.
+        if label := next(filter(None, map(_LABEL.match, following)), None):
+            fuller = label[1].startswith(parts["message"])
+            parts["message"] = label[1] if fuller else f"{parts['message']}: {label[1]}"
     severity = (parts["severity"] or "error").lower().split()[-1]
     return Diagnostic(
         file=parts.get("file"),

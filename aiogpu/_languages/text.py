@@ -49,7 +49,7 @@ def _wide_encoding(data: bytes) -> str | None:
             return encoding
     # Code is mostly ASCII, which these encodings pad with zeros in fixed places.
     head = data[:4096]
-    if b"\0" not in head:
+    if 8 * head.count(0) < len(head) or b"\0" not in head:
         return None
     zeros = [2 * head[i::4].count(0) > len(head[i::4]) for i in range(4)]
     if zeros[1] and zeros[2]:

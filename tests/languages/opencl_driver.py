@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pyopencl as cl
+import pytest
 
 
 @cache
@@ -16,6 +17,13 @@ def build(text, options=""):
     program = cl._cl._Program(context(), text)
     program._build(options=f"-cl-kernel-arg-info {options}".encode())
     return program
+
+
+def failure_log(text, options=""):
+    program = cl._cl._Program(context(), text)
+    with pytest.raises(cl.Error):
+        program._build(options=options.encode())
+    return program.get_build_info(context().devices[0], cl.program_build_info.LOG)
 
 
 def kernel_names(program):

@@ -47,7 +47,7 @@ class Macros:
             macro = Macro(parameters, tokenize(match[3]))
             self.definitions.setdefault(name, []).append(macro)
             known = self.mentions.setdefault(name, set())
-            for token in set(macro.body).difference(parameters or (), known):
+            for token in set(macro.body).difference(parameters or ()) - known:
                 known.add(token)
                 self._users[token].append(name)
         if foreign:

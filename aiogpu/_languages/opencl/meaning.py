@@ -19,11 +19,11 @@ _FILE_PRAGMA = re.compile(r"OPENCL\s+EXTENSION")
 
 @dataclass(frozen=True)
 class Meaning:
-    uses: frozenset[str]  # its tokens
+    uses: frozenset[str]  # the tokens by which it may lead to a function or a macro
+    size: int  # in tokens
     # The functions that it defines or declares, if it does nothing else. Otherwise none.
     functions: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()  # the kernels that it defines, as far as we can name them
-    defines: bool = False  # has a function body
     variables: bool = False  # may define a writable variable that outlives a launch
 
 
@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, macros: Macros) -> None:
         self._macros = macros
         self._kernel = macros.reaching(_KERNEL)
-        self._constant = macros.reaching(_CONSTANT)
+        self._constant = macros.reaching(_CONSTANT) - macros.reaching(["global", "__global"])
         self._const = macros.reaching(["const"])
         self._typedef = macros.reaching(["typedef"])
         self._aggregate = macros.reaching(AGGREGATES)
@@ -49,6 +49,9 @@ class Reader:
                 for part in _declarations(_outline(body, depths(body)))
             )
         )
+        self._unfinished_variable = macros.reaching(  # the semicolon is left to the caller
+            name for name, body in bodies if self._is_variable([*_outline(body, depths(body)), ";"])
+        )
         self._any_variable = macros.reaching(
             name for name, body in bodies if self._has_static_variable(body, depths(body), 0)
         )
@@ -56,7 +59,7 @@ class Reader:
     def read(self, item: Item, *, in_main: bool = True) -> Meaning:
         tokens, levels = item.tokens, item.depths
         outline = _outline(tokens, levels, item.branches)
-        uses = frozenset(tokens)
+        uses = self._references(tokens, levels, item.branches)
         macros = self._macros.definitions
         if (
             in_main
@@ -71,7 +74,8 @@ class Reader:
                 levels = depths(tokens)
                 outline = _outline(tokens, levels)
                 # A function may share its name with a macro that turns out not to be defined.
-                uses = frozenset(tokens) | (uses - self._pasting)
+                called = {name for name, after in pairwise(item.tokens) if after == "("}
+                uses = self._references(tokens, levels) | (called - self._pasting)
         parts = list(_declarations(outline))
         names = [self._function_names(part) for part in parts]
         removable = (
@@ -88,14 +92,43 @@ class Reader:
         ]
         variables = (
             any(map(self._is_variable, parts))
+            or any(
+                p[0] in self._unfinished_variable and p[1:] in (["(", ";"], [";"]) for p in parts
+            )
             or not self._outer_variable.isdisjoint(outline)
             or not uses.isdisjoint(self._any_variable)
             or self._has_static_variable(tokens, levels, 1)
         )
         functions = dict.fromkeys(name for found in names for name in found) if removable else ()
         return Meaning(
-            uses, tuple(functions), tuple(dict.fromkeys(kernels)), "{" in outline, variables
+            uses, len(tokens), tuple(functions), tuple(dict.fromkeys(kernels)), variables
         )
+
+    def _references(
+        self, tokens: list[str], levels: list[int], branches: Collection[int] = ()
+    ) -> frozenset[str]:
+        """Leaves out variables, lest a parameter called `scale` bring in the kernel of that name.
+
+        OpenCL C has no function pointers, so a function is named only where a call may follow.
+        """
+        macros = self._macros.definitions
+        found = set()
+        inside = None  # the level of the macro in whose arguments we are
+        for at, (token, after) in enumerate(pairwise([*tokens, ""])):
+            if inside is not None and levels[at] <= inside and token not in "()":
+                inside = None
+            if inside is None and (token in macros or token in ATTRIBUTES):
+                inside = levels[at]
+            if (
+                inside is not None
+                or after == "("
+                or after in macros
+                or at + 1 in branches
+                or token.startswith("__")
+                or (after == ")" and tokens[at - 1] == "(")
+            ):
+                found.add(token)
+        return frozenset(found)
 
     def _function_names(self, part: list[str]) -> list[str]:
         """What a plain function definition or prototype may be called; nothing for all else."""
@@ -125,7 +158,8 @@ class Reader:
         head = part[: part.index("=")] if "=" in part else part
         if "(" in head and "=" not in part and "," not in head:
             called = [name for name, after in pairwise(head) if after == "("]
-            if part[-1] == "{" or any(name not in self._macros.definitions for name in called):
+            named = any(name not in self._macros.definitions for name in called)
+            if part[-1] == "{" or (named and "[" not in head):  # not `int (*rows)[4]`
                 return False
         if "*" in head:  # what counts is the pointer's own qualifier
             head = head[len(head) - head[::-1].index("*") - 1 :]
@@ -135,6 +169,7 @@ class Reader:
             after = head[head.index("{") :]
             return any(is_word(name) and name not in self._macros.definitions for name in after)
         words = sum(is_word(token) or token == "*" for token in head)
+        words += ("(", "[") in pairwise(head)
         return words >= (2 if self._aggregate.isdisjoint(head) else 3)
 
     def _has_static_variable(self, tokens: list[str], levels: list[int], least: int) -> bool:

@@ -97,7 +97,7 @@ def split(
 
 
 def _collect_macros(files: list[Lexemes], defines: dict[str, str]) -> Macros:
-    macros = Macros(budget=100_000 + 30 * len(files[0]))
+    macros = Macros(budget=1_000_000 + 30 * len(files[0]))
     macros.add_defines(defines.items())
     for index in reversed(range(len(files))):
         depth = 0
@@ -207,7 +207,7 @@ class _SplitPlan(Plan):
         return tuple(units)
 
     def _size(self, indexes: Iterable[int]) -> int:
-        return sum(max(len(self._items[i].tokens), len(self._meanings[i].uses)) for i in indexes)
+        return sum(self._meanings[index].size for index in indexes)
 
     def _needed(self, seeds: Iterable[int], roots: Iterable[str] = ()) -> tuple[set[int], set[str]]:
         """The items and words that these lead to, beyond the items that all parts have."""

@@ -15,8 +15,13 @@ INCLUDES = frozenset({"include", "include_next", "import"})
 
 _CODE = rf"\.?\d(?:[eEpP][+-]|[\w.$])*+|[\w$]++|{LITERAL}|\#\#|\.\.\.|<%|%>|<:|:>|%:|\?\?|\S"
 _TOKEN = re.compile(_CODE)
+# The braces that headers shared with C++ put around themselves, in two separate conditionals.
+_LINKAGE = (
+    r"\#\s*+if(?:def\s++|\s++defined[\s(]++)__cplusplus[\s)]++(?:extern\s*+\"C\"\s*+\{|\})"
+    r"[ \t]*+(?://[^\n]{0,80}|/\*[^\n*]{0,80}\*/)?\s*+\#\s*+endif\b"
+)
 _LEXEME = re.compile(
-    rf"(?P<skip>{COMMENT}|\\[ \t]*+\n)"
+    rf"(?P<skip>{COMMENT}|{_LINKAGE}|\\[ \t]*+\n)"
     rf"|(?P<directive>\#(?:[^\n/\\\"']++|\\[ \t]*+\n|{COMMENT}|{LITERAL}|[/\\])*+)"
     rf"|{_CODE}"
 )
