@@ -104,13 +104,15 @@ class Flattened:
         return self._found[name, parent.alias]
 
     def _search(self, name: str, beside: str) -> _File | None:
-        paths = [os.path.normpath(os.path.join(top, name)) for top in (beside, "", *self._folders)]
+        paths = [os.path.join(top, name) for top in (beside, "", *self._folders)]
         for path in paths:
-            if path in self._headers:
-                return self._file(path, self._headers[path])
+            for known in (os.path.normpath(path), os.path.isabs(path) and os.path.realpath(path)):
+                if known and known in self._headers:
+                    return self._file(known, self._headers[known])
         # The working directory is no place to look, unless it was named.
         for path in [*filter(os.path.isabs, paths[:2]), *paths[2:]]:
             if os.path.isfile(path):
+                path = os.path.realpath(path)
                 try:
                     return self._file(path, decode(Path(path).read_bytes()))
                 except OSError as error:
@@ -122,9 +124,9 @@ class Flattened:
         target = _TARGET.fullmatch(line.argument)
         if target is None:
             return self._emit("#error include takes a file name in quotes\n")
-        name = target[1] or target[2]
+        name = (target[1] or target[2]).replace("\\", "/")  # as written on Windows
         file = self._find(name, parent)
-        quoted = '"' + re.sub(r'["\\]', "/", name) + '"'
+        quoted = '"' + name.replace('"', "") + '"'
         if file is None:
             return self._emit(f"#error cannot find the included file {quoted}\n")
         if self._is_read(file):

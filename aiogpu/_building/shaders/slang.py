@@ -12,6 +12,7 @@ from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError, UnsupportedError
 
 _SLANG_SOURCE = 1
+_UP = re.compile(r"(?:\.\.[/\\])++")
 _MAIN = "aiogpu-source.slang"
 _FUNCTIONS = {  # the result, then the arguments
     "spCreateSession": (c_void_p, c_char_p),
@@ -78,7 +79,9 @@ def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[by
 def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
     """Write the source (first in the result) and the headers, all inside `folder`."""
     headers = {os.path.normpath(name): text for name, text in dict(unit.headers).items()}
-    climb = max((Path(name).parts.count("..") for name in headers), default=0)
+    # Deep enough that no `../` in a name or an include leads out, to other people's files.
+    runs = _UP.findall("\n".join((unit.text, *headers, *headers.values())))
+    climb = max(map(len, runs), default=0) // 3
     root = folder.joinpath(*["up"] * climb)
     files = {root / _MAIN: (unit.name, unit.text)}
     for name, text in headers.items():

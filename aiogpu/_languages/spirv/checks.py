@@ -40,16 +40,6 @@ _GLSL_OPERANDS = {
     **dict.fromkeys(opcodes("25 26 35 37-42 48 51 53 67 68 71 77-80"), 2),
     **dict.fromkeys(opcodes("43-47 49 50 70 72 81"), 3),
 }
-# A number type of this width needs one of these capabilities.
-_WIDTHS: dict[tuple[int, int], frozenset[int]] = {
-    (_INT, 8): opcodes("39 4448-4450 4429 6017"),
-    (_INT, 16): opcodes("22 4430 4433-4436"),
-    (_INT, 32): frozenset(),
-    (_INT, 64): opcodes("11 12"),
-    (_FLOAT, 16): opcodes("8 9 4430 4433-4436"),
-    (_FLOAT, 32): frozenset(),
-    (_FLOAT, 64): opcodes("10"),
-}
 
 
 def check(module: Module) -> None:
@@ -125,11 +115,10 @@ class _Checker:
             raise UnsupportedError(
                 "The shader needs bfloat16 or float8, which aiogpu can't enable."
             )
-        if op in (_INT, _FLOAT):
-            allowed = _WIDTHS.get((op, words[1]))
-            fits = allowed is not None and (op == _FLOAT or words[2] < 2)
-            if allowed and allowed.isdisjoint(self.module.capabilities):
-                raise type.error(f"has {words[1]} bits, without the capability for that")
+        if op == _INT:
+            fits = words[1] in (8, 16, 32, 64) and words[2] < 2
+        elif op == _FLOAT:
+            fits = words[1] in (16, 32, 64)
         elif op == Op.TypeVector:
             fits = self.kind(words[1]) in _SCALARS and 2 <= words[2] <= 4
         elif op == Op.TypeMatrix:
@@ -178,7 +167,9 @@ class _Checker:
                 if index is None or index >= len(type.words) - 1:
                     return 0
                 id = type.words[1 + index]
-            elif type.op in grammar.ARRAYS or (type.op in (Op.TypeVector, Op.TypeMatrix) and (index or 0) < type.words[2]):
+            elif type.op in grammar.ARRAYS or (
+                type.op in (Op.TypeVector, Op.TypeMatrix) and (index or 0) < type.words[2]
+            ):
                 id = type.words[1]
             else:
                 return 0

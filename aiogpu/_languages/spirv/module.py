@@ -230,6 +230,8 @@ class Module:
             )
         if not capabilities.fit_model(self.capabilities, *models[0].words):
             raise models[0].error("does not go with the module's capabilities")
+        if not self.entries:
+            raise malformed("it has no entry point")
         seen = set()
         for entry in self.entries:
             function, *interface = entry.ids()

@@ -14,6 +14,7 @@ _EXTENDED_TYPES = {(Op.TypeInt, 8), (Op.TypeInt, 16), (Op.TypeInt, 64), (Op.Type
 
 def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
     found = capabilities.features(module.capabilities)
+    announced = frozenset(found)
     for item in instructions:
         op = item.op
         if op in _SUBGROUP:
@@ -25,6 +26,11 @@ def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
             type = module.pointee(item.words[0 if op == Op.AtomicStore else 2])
             if type.op == Op.TypeFloat:
                 found.add(f"float{type.words[1]}_atomics")
+        elif op in (Op.TypeInt, Op.TypeFloat):
+            # glslang forgets the capability of a type that only a constant has.
+            width = item.words[1]
+            if width != 32 and announced.isdisjoint((f"storage{width}", f"push{width}")):
+                found.add(f"{'int' if op == Op.TypeInt else 'float'}{width}")
         elif op == Op.Variable:
             if item.words[2] == Storage.Workgroup and len(item.words) > 3:
                 found.add("zero_initialize_workgroup")

@@ -1,0 +1,156 @@
+"""What the `slang` extra gives: Slang, and GLSL with no compiler on the PATH."""
+
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_identity
+from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._languages.spirv import read
+from tests.building import test_shaders_glsl
+from tests.languages.spirv_tools import from_words, to_words, validate
+
+KERNEL = '[shader("compute")] [numthreads(%s, 1, 1)] void %s(uint3 i : SV_DispatchThreadID'
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert compiler_identity("glsl").startswith("glslang-library")
+
+
+class TestBundledCompiler(test_shaders_glsl.TestEveryCompiler):
+    def test_it_takes_no_options(self, compiler):
+        with pytest.raises(UnsupportedError, match="For -Os, put glslangValidator"):
+            compile_shader([Unit("k", "void main() {}", options=["-Os"])], "glsl", (1, 3))
+
+
+def build(text, version=(1, 5), constants=None, **options):
+    code, log = compile_shader([Unit("my ké.slang", text, **options)], "slang", version)
+    assert log == ""
+    return read(code, constants)
+
+
+def validate_slang(code):
+    """An older validator does not know Slang as a source language, so call it unknown."""
+    words = to_words(code)
+    words[words.index(3 << 16 | 3) + 1] = 0
+    validate(from_words(words))
+
+
+@pytest.mark.parametrize("version", [(1, 3), (1, 6)])
+def test_kernels_keep_their_names_and_parameters(version):
+    shader = build(
+        f"""{KERNEL % (64, "axpy")}, StructuredBuffer<float> x, RWStructuredBuffer<float> y,
+            uniform float a, uniform uint n) {{ if (i.x < n) y[i.x] += a * x[i.x]; }}
+        {KERNEL % (8, "fill")}, RWStructuredBuffer<int2> y, uniform int2 a) {{ y[i.x] = a; }}
+        {KERNEL % (1, "paint")}, RWTexture2D<float4> image) {{ image[i.xy] = 1; }}
+        {KERNEL % (1, "poke")}, uniform float *p) {{ p[i.x] = 1; }}""",
+        version,
+    )
+    axpy, fill, paint, poke = shader.signatures
+    assert (axpy.name, axpy.local_size, axpy.push_size) == ("axpy", (64, 1, 1), 8)
+    assert [(p.name, p.kind, p.readonly) for p in axpy.parameters[:2]] == [
+        ("x", "buffer", True),
+        ("y", "buffer", False),
+    ]
+    assert [(p.name, p.offset) for p in axpy.parameters[2:]] == [("a", 0), ("n", 4)]
+    assert [(p.name, p.type.name) for p in fill.parameters] == [("y", "ivec2"), ("a", "ivec2")]
+    assert (paint.unsupported, poke.unsupported) == ("it uses images", "it uses device addresses")
+    assert (shader.repaired, shader.needs) == ((), set())
+    validate_slang(shader.code)
+
+
+def test_unused_parameters_blocks_and_constants():
+    shader = build(
+        f"""struct Settings {{ float weights[3]; float2x3 m; }};
+        RWStructuredBuffer<float> unused;
+        ConstantBuffer<Settings> settings;
+        [vk::constant_id(4)] const int SCALE = 1;
+        {KERNEL % (1, "k")}, RWStructuredBuffer<float> y) {{
+            y[0] = settings.weights[i.x] * settings.m[1][2] * SCALE;
+        }}""",
+        constants={"SCALE": 2},
+    )
+    unused, settings, y = shader.signatures[0].parameters
+    assert (unused.name, settings.name, y.name) == ("unused", "settings", "y")
+    assert (settings.kind, settings.type.name) == ("uniform", "struct Settings")
+    weights, m = (member.type for member in settings.type.members)
+    assert (weights.name, weights.stride, m.count, m.element.count) == ("float[3]", 16, 2, 3)
+    assert shader.constants == ((4, b"\2\0\0\0"),)
+
+
+def test_defines_includes_and_imports(tmp_path):
+    (tmp_path / "on disk.h").write_text("#define DISK 8")
+    shader = build(
+        f"""#include "../up.h"\n#include "on disk.h"\nimport lib.sizes;
+        {KERNEL % ("A + UP + IMPORTED + DISK", "k")}) {{}}""",
+        defines={"A": "1"},
+        headers={"../up.h": "#define UP 2", "lib/sizes.slang": "static const int IMPORTED = 4;"},
+        include_dirs=[str(tmp_path)],
+    )
+    assert shader.signatures[0].local_size == (15, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "file"),
+    [("\nint f() { return nope; }", "my ké.slang"), ("import lib.bad;", "lib/bad.slang")],
+)
+def test_errors_are_in_the_users_files(text, file):
+    with pytest.raises(BuildError) as caught:
+        build(text, headers={"lib/bad.slang": "\nint f() { return nope; }"})
+    error = caught.value.diagnostics[0]
+    assert (error.file, error.line, error.source_line) == (file, 2, "int f() { return nope; }")
+    assert "aiogpu-" not in caught.value.log
+
+
+def test_files_on_disk_are_read_anew_and_named_in_errors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / "lib" / "sizes.slang"
+    file.parent.mkdir()
+    text = f"import sizes; {KERNEL % ('N', 'k')}) {{}}"
+
+    def size(value):
+        file.write_text(f"static const int N = {value};")
+        options = {"include_dirs": [str(file.parent)], "headers": {str(file): file.read_text()}}
+        return build(text, **options).signatures[0].local_size[0]
+
+    assert (size(2), size(3)) == (2, 3)
+    with pytest.raises(BuildError) as caught:
+        size("nope")
+    error = caught.value.diagnostics[0]
+    assert (error.file, error.source_line) == (str(file), "static const int N = nope;")
+
+
+def test_an_include_cannot_climb_into_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "stray.h").write_text("")
+    with pytest.raises(BuildError, match="stray"):
+        check_unit(Unit("k", '#include "../stray.h"'), "slang", (1, 3))
+
+
+def test_a_module_with_no_kernel_can_only_be_checked():
+    unit = Unit("lib.slang", "float f() { return 1; }")
+    assert check_unit(unit, "slang", (1, 3)) == ""
+    with pytest.raises(BuildError, match=r"lib\.slang has no kernel"):
+        compile_shader([unit], "slang", (1, 3))
+    with pytest.raises(UnsupportedError, match="import them"):
+        compile_shader([unit, unit], "slang", (1, 3))
+
+
+def test_options():
+    text = KERNEL % (1, "k") + ") {}"
+    assert build(text, options=["-O2", "-profile", "spirv_1_4"]).version == (1, 4)
+    with pytest.raises(BuildError, match="-no-such-option"):
+        build(text, options=["-no-such-option"])
+
+
+def test_slangpy_is_never_imported():
+    script = """if True:
+        import sys
+        from aiogpu._building.shaders import Unit, check_unit
+        check_unit(Unit("k", "void f() {}"), "slang", (1, 3))
+        print("slangpy" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
