@@ -72,7 +72,8 @@ kernel void sampled(Sampler s) {}
 PLAIN = """
 kernel __attribute__((reqd_work_group_size(4, 2, 1)))
 void plain(global const float *a, constant int *b, global unsigned int *restrict c,
-           local float4 *d, float3 e, unsigned char f, global void *g, global float *const h) {}
+           local float4 *d, float3 e, unsigned char f, global void *g, global float *const h,
+           global char2 (*i)[3][8]) {}
 kernel void pictures(read_only image2d_t picture, sampler_t how) {}
 """
 
@@ -120,6 +121,7 @@ def test_builtin_types_need_no_probe():
         ("value", "uchar", 1, False),
         ("buffer", "void", 0, False),
         ("buffer", "float", 4, False),
+        ("buffer", "char2[3][8]", 48, False),
     ]
     assert found["pictures"].local_size is None
     assert found["pictures"].unsupported == (
@@ -166,6 +168,19 @@ def test_a_type_that_cannot_be_probed_costs_no_other():
     text = "typedef int n; struct Never; kernel void k(global struct Never *p, n count) {}"
     types = types_of(signatures_of(text)[0]["k"])
     assert (types["p"].kind, types["count"].dtype) == ("opaque", "i4")
+
+
+def test_the_probe_builds_as_strict_opencl_c_1_2():
+    text = "typedef struct { float2 at; int n[2]; } S; kernel void k(global S *s) {}"
+    types = types_of(signatures_of(text, options="-cl-std=CL1.2 -Werror")[0]["k"])
+    assert layout(types["s"]) == [("at", 0, 8), ("n", 8, 8)]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_member_whose_condition_changes_after_its_header_is_not_guessed(named):
+    header = "typedef struct { char a;\n#ifndef LATE\nchar b;\n#endif\nint c; } S;"
+    found = Declarations('#include "s.h"\n#define LATE\n', {"s.h": header} if named else [header])
+    assert [each.members for each in found.types["S"]] == [None]
 
 
 def test_a_failing_probe_leaves_types_opaque():

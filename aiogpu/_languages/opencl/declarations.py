@@ -50,6 +50,8 @@ class Declarator:
 
 
 class Declarations:
+    """The types of a source. Headers given by name can be read in order, which settles more."""
+
     def __init__(
         self,
         text: str,
@@ -65,6 +67,7 @@ class Declarations:
         self._unread: dict[str, list[str]] = defaultdict(list)
         for name, header in headers.items():
             self._unread[_basename(name)].append(header)
+        self._placed = True  # whether we know where the file being read is included
         tokens = self._nest(self._in_order(text))
         self._hiding = self.macros.reaching([";", "{"]) - {";", "{"}
         self._settle_changes()
@@ -91,6 +94,7 @@ class Declarations:
 
     def _in_order(self, text: str) -> Iterator[tuple[str, int] | Directive]:
         yield from self._inline(text, 0)
+        self._placed = False
         while self._unread:
             for header in self._unread.popitem()[1]:
                 yield from self._inline(header, 0)
@@ -127,8 +131,9 @@ class Declarations:
                 )
                 del levels[depth:]
                 test = _test(lexeme)
-                condition = Condition(test, position, untaken)
-                conditionals.append((outer, Condition(f"!({test})", position, untaken), depth))
+                at = position if self._placed else 0  # any #define may come after it
+                condition = Condition(test, at, untaken)
+                conditionals.append((outer, Condition(f"!({test})", at, untaken), depth))
             elif lexeme.name == "endif" and conditionals:
                 condition = conditionals.pop()[0]
         return levels[0]

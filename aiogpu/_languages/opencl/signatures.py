@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from aiogpu._languages.limits import MAX_TYPE_DEPTH
 from aiogpu._languages.signature import Parameter, Signature, Type
 
 _SCALARS = {
@@ -69,7 +70,8 @@ def is_handle(name: str) -> bool:
 
 def unknown_types(arguments: Iterable[Argument]) -> list[str]:
     """The names of the types whose layout only the compiler knows."""
-    names = {base_name(each.type_name) for each in arguments if not _unsupported(each, {})}
+    usable = (each for each in arguments if not _unsupported(each, {}))
+    names = {base_name(each.type_name).partition("[")[0].strip() for each in usable}
     return sorted(
         name
         for name in names - {"void", "bool", *BUILTIN_TYPES}
@@ -89,7 +91,7 @@ def make_signature(
     parameters, reasons = [], []
     for argument in args:
         base = base_name(argument.type_name)
-        type_ = BUILTIN_TYPES.get(base) or types.get(base) or Type("opaque", base, 0)
+        type_ = _look_up(base, types)
         if what := _unsupported(argument, types):
             reasons.append(f"argument '{argument.name}' is {what}")
             parameters.append(Parameter(argument.name, "unsupported", Type("opaque", base, 0)))
@@ -107,6 +109,20 @@ def make_signature(
         unsupported="; ".join(reasons),
         uses_globals=uses_globals,
     )
+
+
+def _look_up(name: str, types: Mapping[str, Type]) -> Type:
+    """Also reads `uchar[6]`, which is what `uchar (*rows)[6]` points to."""
+    match = re.fullmatch(r"([^\[]*+)((?:\[\d{1,18}\])*+)", name)
+    element = match[1].strip() if match else ""
+    found = BUILTIN_TYPES.get(element) or types.get(element)
+    if match is None or found is None or name.count("[") > MAX_TYPE_DEPTH:
+        return Type("opaque", name, 0)
+    suffix = ""
+    for count in map(int, reversed(re.findall(r"\d+", match[2]))):
+        suffix = f"[{count}]{suffix}"
+        found = Type("array", element + suffix, count * found.size, "", found, count, found.size)
+    return found
 
 
 def _unsupported(argument: Argument, types: Mapping[str, Type]) -> str:

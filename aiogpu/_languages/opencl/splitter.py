@@ -97,7 +97,7 @@ def split(
 
 
 def _collect_macros(files: list[Lexemes], defines: dict[str, str]) -> Macros:
-    macros = Macros(budget=1_000_000 + 30 * len(files[0]))
+    macros = Macros(budget=500_000 + 30 * len(files[0]))
     macros.add_defines(defines.items())
     for index in reversed(range(len(files))):
         depth = 0
