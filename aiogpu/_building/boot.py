@@ -49,7 +49,8 @@ def _guard_on_windows(parent: int) -> None:
         os._exit(1)
 
 
-def main() -> None:
+def prepare() -> tuple[int, int]:
+    """Returns the pipes for requests and for replies."""
     scratch, lifeline, parent, *path = sys.argv[1:]
     if sys.platform == "win32":
         threading.Thread(target=_guard_on_windows, args=(int(parent),), daemon=True).start()
@@ -68,12 +69,12 @@ def main() -> None:
     sys.path[:] = path
     package = sys.modules["aiogpu"] = types.ModuleType("aiogpu")
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
-    from aiogpu._building.worker import serve
-
-    serve(requests, replies)
-    # The parent may have died, and the guard cleans up after it. A driver's exit handlers can hang.
-    os._exit(0)
+    return requests, replies
 
 
 if __name__ == "__main__":
-    main()
+    pipes = prepare()
+    from aiogpu._building.worker import serve
+
+    serve(*pipes)
+    os._exit(0)  # a driver's exit handlers can hang

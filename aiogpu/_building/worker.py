@@ -24,6 +24,8 @@ def serve(requests: int, replies: int) -> None:
             with contextlib.suppress(OSError):
                 os.ftruncate(2, 0)  # what a crash shows is of this request alone
             send(replies, _BEGUN)
+            if "PATH" in request.fields:
+                os.environ["PATH"] = request.fields["PATH"]
             try:
                 if tasks is None:
                     tasks, reply = _open(unpack_target(request.fields["target"])), Message({})

@@ -1,5 +1,6 @@
 """What one build has to work with: the cache, the workers and the log."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -51,6 +52,8 @@ class Workshop:
         return await self._ask(request, what, max(self.timeout, 120.0), 0)
 
     async def _ask(self, request: Message, what: str, timeout: float, rank: int) -> Message:
+        # The key names the compiler that is on the PATH now, not when the worker started.
+        request.fields["PATH"] = os.environ.get("PATH", os.defpath)
         try:
             return await shared_pool().submit(self.target, request, timeout, self.started, rank)
         except WorkerLostError as lost:
