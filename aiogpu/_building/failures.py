@@ -33,8 +33,11 @@ def lost_error(lost: WorkerLostError, what: str, timeout: float) -> BuildError:
 
 def as_error(error: Exception) -> Error:
     """No other exception reaches the user except as a cause."""
+    # Our frames tell the user nothing, and would keep the build's kernels alive.
     if isinstance(error, Error):
-        return error
+        if isinstance(error.__cause__, WorkerLostError):
+            error.__cause__.__traceback__ = None
+        return error.with_traceback(None)
     wrapped = BuildError(f"the build failed: {type(error).__name__}: {error}")
     wrapped.__cause__ = error
     return wrapped

@@ -21,7 +21,7 @@ from aiogpu._building.flows import Promise
 from aiogpu._building.message import MalformedError, Message
 from aiogpu._building.process import Process
 from aiogpu._building.records import pack_target, unpack_error
-from aiogpu._errors import BuildError, Error
+from aiogpu._errors import BuildError, ClosedError, Error
 
 IDLE_SECONDS = 20.0
 START_SECONDS = 120.0
@@ -58,6 +58,7 @@ class _Request:
 
 @dataclass(eq=False)
 class _Worker:
+    call: threading.Condition
     process: Process = field(default_factory=Process)
     ready: bool = False
     leaving: bool = False
@@ -72,12 +73,18 @@ class _Lane:
     """The workers and waiting requests of one target."""
 
     target: Target
-    size: int
-    arrival: threading.Condition
     waiting: list[_Request] = field(default_factory=list)  # a heap
     workers: list[_Worker] = field(default_factory=list)
+    idle: list[_Worker] = field(default_factory=list)
     expected: int = 0
     served: int = 0
+    full_until: float = 0.0
+
+    def add(self, request: _Request) -> None:
+        heapq.heappush(self.waiting, request)
+        # The one that worked last, so that a trickle of builds does not keep them all alive.
+        if self.idle:
+            self.idle.pop().call.notify()
 
 
 def machine_size() -> int:
@@ -122,8 +129,7 @@ class Pool:
             request = _Request(
                 (lane.served + rank, next(self._sequence)), message, timeout, started
             )
-            heapq.heappush(lane.waiting, request)
-            lane.arrival.notify()
+            lane.add(request)
         request.reply.when_done(self._wake)
         return request.reply
 
@@ -137,6 +143,11 @@ class Pool:
         with self._lock:
             workers = [w for w in self._workers() if w.request is not None or not busy]
             return [worker.process.pid for worker in workers if worker.process.pid]
+
+    def settle(self) -> None:
+        """Waits until no worker is starting."""
+        with self._lock:
+            self._change.wait_for(lambda: all(worker.ready for worker in self._workers()))
 
     def retire(self) -> None:
         """Ends the workers that have no work, and waits until they are gone."""
@@ -170,11 +181,13 @@ class Pool:
         return [worker for lane in self._lanes.values() for worker in lane.workers]
 
     def _lane(self, target: Target) -> _Lane:
-        if not self._supervised and not self._closed:
+        if self._closed:
+            raise ClosedError("nothing can be built while the interpreter exits")
+        if not self._supervised:
             threading.Thread(target=self._supervise, name="aiogpu-pool", daemon=True).start()
             self._supervised = True
         if target not in self._lanes:
-            self._lanes[target] = _Lane(target, self.size, threading.Condition(self._lock))
+            self._lanes[target] = _Lane(target)
         self._change.notify_all()
         return self._lanes[target]
 
@@ -185,8 +198,10 @@ class Pool:
     def _dismiss(self, worker: _Worker) -> None:
         worker.leaving = True
         worker.process.kill()
+        worker.call.notify()
         for lane in self._lanes.values():
-            lane.arrival.notify_all()
+            if worker in lane.idle:
+                lane.idle.remove(worker)
 
     # The supervisor's thread.
 
@@ -225,12 +240,14 @@ class Pool:
         slow = sum(now >= worker.since + SLOW_SECONDS for worker in busy)
         wanted = max(len(busy) + len(lane.waiting), lane.expected)
         lane.expected = 0
-        missing = min(wanted, lane.size + min(slow, 2)) - len(staying)
+        if staying and now < lane.full_until:
+            return
+        missing = min(wanted, self.size + min(slow, 2)) - len(staying)
         for _ in range(min(missing, STARTS_AT_ONCE - sum(not w.ready for w in staying))):
             if len(self._workers()) >= self._capacity:
                 self._make_room(lane)
                 return
-            worker = _Worker(deadline=now + START_SECONDS)
+            worker = _Worker(threading.Condition(self._lock), deadline=now + START_SECONDS)
             thread = threading.Thread(
                 target=self._attend, args=(lane, worker), name="aiogpu-worker", daemon=True
             )
@@ -252,10 +269,10 @@ class Pool:
                     return
 
     def _failed_to_start(self, lane: _Lane, error: Error) -> None:
-        others = sum(not worker.leaving for worker in lane.workers)
-        # Most likely the device has no memory for another context. Make do with the others.
-        lane.size = others or self.size
-        if not others:
+        if any(not worker.leaving for worker in lane.workers):
+            # Most likely the device has no memory for another context. Make do with the others.
+            lane.full_until = time.monotonic() + IDLE_SECONDS
+        else:
             waiting, lane.waiting = lane.waiting, []
             for request in waiting:
                 request.reply.reject(error)
@@ -310,7 +327,10 @@ class Pool:
                 if now >= until:
                     worker.leaving = True
                 else:
-                    lane.arrival.wait(until - now)
+                    lane.idle.append(worker)
+                    worker.call.wait(until - now)
+                    if worker in lane.idle:
+                        lane.idle.remove(worker)
             return None
 
     def _bury(self, lane: _Lane, worker: _Worker, begun: bool, problem: Exception | None) -> None:
@@ -332,8 +352,7 @@ class Pool:
                     pid = worker.process.pid
                     request.reply.reject(WorkerLostError(worker.timed_out, ending, output, pid))
                 else:
-                    heapq.heappush(lane.waiting, request)
-                    lane.arrival.notify()
+                    lane.add(request)
 
 
 def _start_error(worker: _Worker, problem: Exception | None, ending: str, output: str) -> Error:

@@ -9,6 +9,8 @@ from aiogpu._building.message import MalformedError, Message
 from aiogpu._errors import BuildError, Diagnostic, Error
 from aiogpu._languages.signature import Member, Parameter, Signature, Type
 
+_PARAMETER = tuple(Parameter.__dataclass_fields__)
+
 
 @dataclass(frozen=True)
 class Built:
@@ -40,22 +42,21 @@ class _TypeTable:
 
 def pack_built(built: Built) -> Message:
     part, types = built.part, _TypeTable()
+    # Kernels repeat their parameters, and reading JSON keeps the GIL from the event loop.
+    parameters: dict[tuple[Any, ...], int] = {}
+
+    def index(parameter: Parameter) -> int:
+        aliases = tuple(map(types.index, parameter.aliases))
+        row = {**vars(parameter), "type": types.index(parameter.type), "aliases": aliases}
+        return parameters.setdefault(tuple(row[name] for name in _PARAMETER), len(parameters))
+
     signatures = [
-        {
-            **vars(signature),
-            "parameters": [
-                {
-                    **vars(parameter),
-                    "type": types.index(parameter.type),
-                    "aliases": [types.index(alias) for alias in parameter.aliases],
-                }
-                for parameter in signature.parameters
-            ],
-        }
+        {**vars(signature), "parameters": list(map(index, signature.parameters))}
         for signature in part.signatures
     ]
     fields = {
         "types": list(types.rows),
+        "parameters": list(parameters),
         "signatures": signatures,
         "options": part.options,
         "constants": [(id_, value.hex()) for id_, value in part.constants],
@@ -72,7 +73,8 @@ def unpack_built(message: Message) -> Built:
             element = None if element is None else types[element]
             members = tuple(Member(name, offset, types[i]) for name, offset, i in members)
             types.append(Type(kind, name, size, dtype, element, count, stride, members))
-        signatures = tuple(_signature(row, types) for row in fields["signatures"])
+        parameters = [_parameter(row, types) for row in fields["parameters"]]
+        signatures = tuple(_signature(row, parameters) for row in fields["signatures"])
         constants = tuple((id_, bytes.fromhex(value)) for id_, value in fields["constants"])
         binary, pipeline_data, log = message.blobs
         part = Part(signatures, binary, fields["options"], constants, pipeline_data)
@@ -81,13 +83,14 @@ def unpack_built(message: Message) -> Built:
         raise MalformedError(f"not a program part: {error!r}") from error
 
 
-def _signature(row: dict[str, Any], types: list[Type]) -> Signature:
-    parameters = tuple(
-        Parameter(
-            **{**p, "type": types[p["type"]], "aliases": tuple(types[i] for i in p["aliases"])}
-        )
-        for p in row["parameters"]
-    )
+def _parameter(values: list[Any], types: list[Type]) -> Parameter:
+    row = dict(zip(_PARAMETER, values, strict=True))
+    aliases = tuple(types[i] for i in row["aliases"])
+    return Parameter(**{**row, "type": types[row["type"]], "aliases": aliases})
+
+
+def _signature(row: dict[str, Any], known: list[Parameter]) -> Signature:
+    parameters = tuple(known[i] for i in row["parameters"])
     local_size = row["local_size"] and tuple(row["local_size"])
     return Signature(**{**row, "parameters": parameters, "local_size": local_size})
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import stat
 from collections.abc import Iterator
+from typing import AnyStr
 
 from aiogpu._building.bundle import Bundle, File, wrong_language
 from aiogpu._building.records import to_bytes
@@ -19,7 +20,7 @@ _LANGUAGES = {"opencl": ("opencl",), "vulkan": ("glsl", "spirv", "slang")}
 _PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
 _MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w\s,.]*\))?")
 # A regular expression keeps the GIL for all of a search, so long texts are searched in slices.
-_SLICE = 32 * 1024
+_SLICE = 16 * 1024
 
 
 def read_bundle(source: Source, backend: str) -> Bundle:
@@ -38,7 +39,7 @@ def read_bundle(source: Source, backend: str) -> Bundle:
     if source.language == "spirv":
         raise ArgumentError("SPIR-V must be given as bytes or a pathlib.Path, not as text")
 
-    text = normalise(source.text or "") if data is None else _decode(name, data)
+    text = _normalise(source.text or "") if data is None else _decode(name, data)
     if not text or text.isspace():
         raise BuildError(f"{source.path or 'the source'} is empty")
     if data is None and len(text) < 4096 and _is_path(text.strip()):
@@ -78,7 +79,7 @@ def _guess(text: str, path: str | None, backend: str) -> str:
     if backend == "opencl":
         # OpenCL C may well have a `vec3`, so the code is judged only if it fails to compile.
         return guess_language("", path) or "opencl"
-    return next(filter(None, (guess_language(each, path) for each in _slices(text))), "glsl")
+    return next(filter(None, (guess_language(each, path) for each in _text_slices(text))), "glsl")
 
 
 def _check_language(language: str, backend: str) -> None:
@@ -136,18 +137,32 @@ def _read(path: str) -> bytes:
 
 def _decode(name: str, data: bytes) -> str:
     try:
-        return decode(data)
+        check_source_size(len(data))
+        if b"\0" in data:  # UTF-16 and the like can't be cut at any line feed
+            return decode(data)
+        return "".join(map(decode, _slices(data, b"\n", b"\\")))
     except BuildError as error:
         raise BuildError(f"can't read {name}: {error}") from None
 
 
-def _slices(text: str) -> Iterator[str]:
+def _normalise(text: str) -> str:
+    check_source_size(len(text))
+    if "\0" in text:  # so that the error counts lines from the top
+        return normalise(text)
+    return "".join(map(normalise, _text_slices(text)))
+
+
+def _text_slices(text: str) -> Iterator[str]:
+    return _slices(text, "\n", "\\")
+
+
+def _slices(text: AnyStr, newline: AnyStr, backslash: AnyStr) -> Iterator[AnyStr]:
     """Pieces of whole lines. One that starts inside a comment can only show too many includes."""
     start = 0
     while start < len(text):
-        end = text.find("\n", start + _SLICE)
-        while end > 0 and text[end - 1] == "\\":
-            end = text.find("\n", end + 1)
+        end = text.find(newline, start + _SLICE)
+        while end > 0 and text[end - 1 : end] == backslash:
+            end = text.find(newline, end + 1)
         end = len(text) if end < 0 else end + 1
         yield text[start:end]
         start = end
@@ -174,7 +189,7 @@ class _Walk:
 
     def run(self) -> None:
         for name, text, depth in self._found:  # which grows meanwhile
-            scans = [scan_includes(each, self._language) for each in _slices(text)]
+            scans = [scan_includes(each, self._language) for each in _text_slices(text)]
             if self.complete and not all(scan.certain for scan in scans):
                 self.complete = False
                 for header in self._headers:
@@ -187,7 +202,7 @@ class _Walk:
     def _header(self, name: str, depth: int) -> int:
         if _identity(name) in self._index:
             return self._index[_identity(name)]
-        return self.add(name, normalise(self._headers[name]), depth)
+        return self.add(name, _normalise(self._headers[name]), depth)
 
     def _find(self, wanted: str, includer: str, depth: int) -> int | None:
         wanted = wanted.replace("\\", "/")  # as written on Windows

@@ -53,6 +53,13 @@ def several(backend, values, *, head=""):
     return f"{head}\n" + "".join(kernel.format(*pair) for pair in values.items())
 
 
+async def stored(gpu, program, name=None):
+    """What the kernel of `store`, or one of `several`, stores."""
+    out = await gpu.zeros(1, "i4")
+    await program[name or ("store" if gpu.backend == "opencl" else "main")](1, out)
+    return (await out.read())[0]
+
+
 @dataclass
 class Held:
     """A compiler that has reached its gate."""

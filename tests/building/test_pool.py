@@ -107,6 +107,21 @@ def test_a_small_build_overtakes_a_big_one_and_withdrawn_work_never_starts(ask, 
     assert order == [0, "small", 1, 2]
 
 
+def test_a_trickle_of_requests_keeps_to_one_worker(ask, gate):
+    pool = shared_pool()
+    pool.size = 2
+    replies = [ask("fault_gate") for _ in range(2)]
+    for held in [gate.wait() for _ in replies]:
+        held.release()
+    used = set()
+    for _ in range(3):
+        eventually(lambda: [len(lane.idle) for lane in pool._lanes.values()] == [2])
+        ask("fault_gate")
+        used.add((held := gate.wait()).worker)
+        held.release()
+    assert len(used) == 1
+
+
 def test_a_worker_that_cannot_start_fails_the_requests(ask, target, monkeypatch):
     with pytest.raises(BuildError, match="can't find absent"):
         wait(ask(target=replace(target, backend="opencl", address=(0, 0), name="absent")))

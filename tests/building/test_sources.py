@@ -1,0 +1,68 @@
+import os
+
+import pytest
+
+from aiogpu._building.request import Source
+from aiogpu._building.sources import read_bundle
+from aiogpu._errors import ArgumentError, BuildError
+
+KERNEL = "kernel void k() {}\n"
+
+
+def read(text=KERNEL, **fields):
+    return read_bundle(Source(text, **fields), "opencl")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1", "utf-16"])
+def test_a_long_file_is_read_in_slices_with_the_same_result(encoding):
+    pieces = (f'/* é\n*/ int a{i};\n#include \\\n"{i}.h"\n' for i in range(3000))
+    text = "".join(pieces)
+    headers = tuple((f"{i}.h", "") for i in range(3000))
+    bundle = read(None, data=text.replace("\n", "\r\n").encode(encoding), headers=headers)
+    assert bundle.main.text == text
+    assert bundle.complete
+    assert len(bundle.main.includes) == 3000
+
+
+def test_options(tmp_path):
+    (folder := tmp_path / "a b").mkdir()
+    options = ("-w -DA -D B=2", "-D", "C=1 + 2", f"-I{folder}", '-I "/c d"', "-I", "/e f", "-Irel")
+    bundle = read(options=options)
+    assert bundle.options == ("-w",)
+    assert bundle.defines == (("A", "1"), ("B", "2"), ("C", "1 + 2"))
+    assert bundle.search == (str(folder), "/c d", "/e f", os.path.abspath("rel"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"options": ("-I",)},
+        {"options": ('-DA="',)},
+        {"defines": (("a b", "1"),)},
+        {"defines": (("A", "1\n2"),)},
+        {"language": "cuda"},
+        {"language": "spirv"},
+    ],
+)
+def test_bad_arguments(fields):
+    with pytest.raises(ArgumentError):
+        read(**fields)
+
+
+def test_a_file_is_read_once_however_it_is_reached(tmp_path):
+    (tmp_path / "loop").symlink_to(".")
+    (tmp_path / "a.h").write_text('#include "loop/a.h"\n#include "./a.h"\n')
+    bundle = read('#include "a.h"\n', include_dirs=(str(tmp_path),))
+    assert [file.name for file in bundle.files] == ["<source>", str(tmp_path / "a.h")]
+
+
+def test_includes_nest_only_so_deep():
+    headers = tuple((f"{i}.h", f'#include "{i + 1}.h"\n') for i in range(200))
+    with pytest.raises(BuildError, match="levels deep"):
+        read('#include "0.h"\n', headers=headers)
+
+
+def test_a_pipe_is_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe.cl")
+    with pytest.raises(BuildError, match="not a file"):
+        read(None, path=str(tmp_path / "pipe.cl"))
