@@ -1,4 +1,6 @@
-"""Fuzzes the SPIR-V reader: `python -m fuzz.spirv_reader -max_total_time=120`.
+"""Fuzzes the SPIR-V reader.
+
+    python -m fuzz.spirv_reader -max_total_time=120 -max_len=32 -len_control=0
 
 Random bytes would never get past the header, so an input is also read as a list of edits to one
 of a few valid modules. Making those needs glslangValidator and spirv-as.

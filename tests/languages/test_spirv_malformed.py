@@ -1,10 +1,12 @@
 import contextlib
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiogpu._errors import BuildError, Error, UnsupportedError
+from aiogpu._languages.limits import MAX_SOURCE_SIZE
 from aiogpu._languages.spirv import binary, read
 from tests.languages.spirv_tools import (
     BUSY,
@@ -72,7 +74,20 @@ ENTRY = 'OpEntryPoint GLCompute %main "main"'
 FIRST = "OpMemberDecorate %B 0 Offset 0\n"
 LOCAL = {"declarations": "%p = OpTypePointer Function %uvec3\n%q = OpTypePointer Function %float"}
 VARIABLE = "%v = OpVariable %p Function\n"
+BRANCH = """%yes = OpIEqual %bool %one %one
+    OpSelectionMerge %join None
+    OpBranchConditional %yes %then %join
+    %then = OpLabel
+    %a = OpIAdd %uint %one %one
+    OpBranch %join
+    %join = OpLabel
+    """
 BAD = {
+    "on every path": {"body": BRANCH + "%b = OpIAdd %uint %a %a"},
+    "OpPhi .* on every path": {"body": BRANCH + "%b = OpPhi %uint %a %then %a %start"},
+    "blocks that lead to it": {"body": BRANCH + "%b = OpPhi %uint %a %then"},
+    "head of a loop": {"body": "OpBranch %l\n%l = OpLabel\nOpBranch %l\n%m = OpLabel"},
+    "opcode 148 .* do not fit": {"body": "%a = OpDot %float %half %one"},
     "not defined before": {"body": "%a = OpIAdd %uint %b %one\n%b = OpIAdd %uint %one %one"},
     "never defined": {"body": "%a = OpFunctionCall %void %absent"},
     "for a type": {"body": "%a = OpIAdd %one %one %one"},
@@ -163,9 +178,9 @@ def doubling(levels, storage):
 def test_types_that_double_are_never_walked():
     assert read(doubling(10, "StorageBuffer")).signatures[0].parameters[0].type.size == 16 << 10
     with pytest.raises(BuildError, match="more parts than the limit"):
-        read(doubling(60, "StorageBuffer"))
-    assert read(doubling(60, "Workgroup")).local_memory == {"main": 16 << 60}
-    with pytest.raises(BuildError, match="deeper than the limit of 64"):
+        read(doubling(30, "StorageBuffer"))
+    assert read(doubling(30, "Workgroup")).local_memory == {"main": 16 << 30}
+    with pytest.raises(BuildError, match="deeper than the limit of 32"):
         read(doubling(2000, "Workgroup"))
 
 
@@ -186,9 +201,20 @@ def test_long_chains_of_calls():
         read(chain(3000, 3000))
 
 
-def test_size_limit():
-    with pytest.raises(BuildError, match="limit of 64 MiB"):
-        read(bytes(binary.MAX_BYTES + 4))
+def test_long_chains_of_branches():
+    body = "".join(re.sub(r"%(yes|then|a|join)\b", rf"\g<0>{n}", BRANCH) for n in range(3000))
+    phi = "%b = OpPhi %uint %a2999 %then2999 %one %join2998\n%c = OpLogicalNot %bool %yes1"
+    assert read(assemble(module(body=body + phi))).signatures
+    with pytest.raises(BuildError, match="on every path"):
+        read(assemble(module(body=body + "%b = OpIAdd %uint %a1500 %one")))
+
+
+def test_size_limits(monkeypatch):
+    with pytest.raises(BuildError, match="the limit is"):
+        read(bytes(MAX_SOURCE_SIZE + 4))
+    monkeypatch.setattr(binary, "MAX_INSTRUCTIONS", 100)
+    with pytest.raises(BuildError, match="limit of 100 instructions"):
+        read(glsl(BUSY))
 
 
 WORDS = st.one_of(st.integers(0, 130), st.integers(0, 2**32 - 1))

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, cycle, repeat
 
 from aiogpu._errors import BuildError
+from aiogpu._languages.limits import check_source_size
 from aiogpu._languages.spirv.grammar import MAGIC, SHAPES, Op
 
-MAX_BYTES = 64 << 20
+MAX_INSTRUCTIONS = 2_000_000
 MAX_IDS = 4_194_303  # the specification's own limit
 
 
@@ -95,8 +96,7 @@ class Instruction:
 
 def unpack(data: bytes) -> tuple[int, ...]:
     """The words of a module in either byte order, with its header checked."""
-    if len(data) > MAX_BYTES:
-        raise BuildError(f"The SPIR-V module is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    check_source_size(len(data), "The SPIR-V module")
     if len(data) < 20 or len(data) % 4:
         raise malformed(f"{len(data)} bytes are not a header and a whole number of words")
     order = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}.get(bytes(data[:4]))
@@ -111,7 +111,9 @@ def unpack(data: bytes) -> tuple[int, ...]:
 
 def split(words: tuple[int, ...]) -> Iterator[Instruction]:
     at = 5
-    while at < len(words):
+    for _ in range(MAX_INSTRUCTIONS + 1):
+        if at == len(words):
+            return
         count = words[at] >> 16
         instruction = Instruction(words[at] & 0xFFFF, words[at + 1 : at + count], at)
         if not count:
@@ -120,6 +122,7 @@ def split(words: tuple[int, ...]) -> Iterator[Instruction]:
             raise instruction.error("runs past the end")
         yield instruction
         at += count
+    raise BuildError(f"The SPIR-V module is over the limit of {MAX_INSTRUCTIONS:,} instructions.")
 
 
 def pack(header: Iterable[int], instructions: Iterable[Instruction]) -> bytes:

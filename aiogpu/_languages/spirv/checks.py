@@ -1,18 +1,18 @@
 """Type rules. Drivers trust a module, and crash or compute nothing where it breaks them.
 
-This is not a whole validator: dominance and the nesting of control flow are left to the driver,
-which first meets the module in a worker process.
+This is not a whole validator: the rules of rarer instructions, and of how branches nest, are left
+to the driver, which first meets the module in a worker process.
 """
 
 from collections.abc import Callable, Sequence
 
 from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._languages.limits import MAX_TYPE_DEPTH
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
+from aiogpu._languages.spirv.flow import check_flow
 from aiogpu._languages.spirv.grammar import Op, Storage, opcodes
 from aiogpu._languages.spirv.module import Function, Module
-
-MAX_NESTING = 64
 
 _SCALARS = (Op.TypeBool, Op.TypeInt, Op.TypeFloat)
 _INT, _FLOAT, _BOOL = Op.TypeInt, Op.TypeFloat, Op.TypeBool
@@ -51,6 +51,7 @@ def check(module: Module) -> None:
             checker.check(instruction)
     for function in module.functions.values():
         checker.check_function(function)
+        check_flow(function)
     for entry in module.entries:
         kind = module.defined[module.functions[entry.words[1]].head.words[3]]
         if len(kind.words) != 2 or module.defined[kind.words[1]].op != Op.TypeVoid:
@@ -71,6 +72,12 @@ class _Checker:
             **dict.fromkeys(opcodes("44 51 80"), self.composite),
             **dict.fromkeys(opcodes("65 66"), self.access_chain),
             **dict.fromkeys(opcodes("224 225"), self.barrier),
+            **dict.fromkeys(opcodes("3 8"), lambda i: self.names_only(i.ids(), Op.String)),
+            **dict.fromkeys(
+                opcodes("74 75"), lambda i: self.names_only(i.ids()[:1], Op.DecorationGroup)
+            ),
+            **dict.fromkeys(opcodes("142-146 148"), self.product),
+            Op.ExecutionModeId: self.all_constant,
             Op.SpecConstantOp: self.constant_operation,
             Op.Variable: self.variable,
             Op.Load: lambda i: self.target(i.words[2]) == i.type,
@@ -101,11 +108,8 @@ class _Checker:
         takes = [item.type for item in function.body if item.op == Op.FunctionParameter]
         if kind.op != Op.TypeFunction or kind.words[1:] != (self.returns, *takes):
             raise function.head.error("does not match its type")
-        first = next(item.result for item in function.body if item.op == Op.Label)
         for instruction in function.body:
             self.check(instruction)
-            if instruction.op in grammar.TERMINATORS and ("l", first) in instruction.uses:
-                raise instruction.error("branches to the first block of its function")
 
     def check_type(self, type: Instruction) -> None:
         op, words = type.op, type.words
@@ -138,8 +142,8 @@ class _Checker:
         # A pointer starts anew: nothing follows one, and device addresses may form cycles.
         inner = [] if op == Op.TypePointer else [self.depth.get(id, 0) for id in parts]
         self.depth[type.result] = 1 + max(inner, default=0)
-        if self.depth[type.result] > MAX_NESTING:
-            raise BuildError(f"The shader nests types deeper than the limit of {MAX_NESTING}.")
+        if self.depth[type.result] > MAX_TYPE_DEPTH:
+            raise BuildError(f"The shader nests types deeper than the limit of {MAX_TYPE_DEPTH}.")
 
     def type(self, value: int) -> int:
         return self.defined[value].type
@@ -184,6 +188,29 @@ class _Checker:
         widths = {w for _, w, _ in operands} | ({width} if gives == takes else set())
         return len(widths) == 1 or instruction.op in _ANY_WIDTH
 
+    def names_only(self, ids: Sequence[int], op: int) -> bool:
+        return all(self.defined[id].op == op for id in ids)
+
+    def product(self, instruction: Instruction) -> bool:
+        """Vectors and matrices, multiplied by each other or by a scalar."""
+        types = (instruction.type, *map(self.type, instruction.words[2:]))
+        result, left, right = shapes = [self.shape(id) for id in types]
+        if any(shape[:2] != (_FLOAT, result[1]) for shape in shapes):
+            return False
+        (rows, inner), (others, columns) = left[2:], right[2:]
+        if instruction.op in (Op.VectorTimesScalar, Op.MatrixTimesScalar):
+            return result == left and (others, columns) == (1, 1)
+        if inner == 1:  # a vector on the left is a row
+            return rows == others and result[2:] == (columns, 1)
+        return inner == others and result[2:] == (rows, columns)
+
+    def shape(self, id: int) -> tuple[int, int, int, int]:
+        """As `lanes`, and then the number of columns."""
+        type = self.defined[id]
+        if type.op == Op.TypeMatrix:
+            return (*self.lanes(type.words[1]), type.words[2])
+        return (*self.lanes(id), 1)
+
     def number(self, constant: Instruction) -> bool:
         kind, width, count = self.lanes(constant.type)
         return kind in (_INT, _FLOAT) and count == 1 and len(constant.words) == 3 + (width > 32)
@@ -195,14 +222,16 @@ class _Checker:
             return False
         if type.op == Op.TypeStruct:
             return tuple(parts) == type.words[1:]
-        if type.op == Op.TypeVector and instruction.op == Op.CompositeConstruct:
+        if type.op == Op.TypeVector:  # compilers mix the signs of its parts, which does no harm
             lanes = [self.lanes(id) for id in parts]
             alike = all(part[:2] == self.lanes(type.result)[:2] for part in lanes)
-            return alike and sum(part[2] for part in lanes) == type.words[2]
+            count = sum(part[2] for part in lanes)
+            joins = instruction.op == Op.CompositeConstruct or count == len(parts)
+            return alike and joins and count == type.words[2]
         if type.op == Op.TypeArray:
             length = self.defined[type.words[2]]
             count = length.words[2] if length.op == Op.Constant else len(parts)
-        elif type.op in (Op.TypeVector, Op.TypeMatrix):
+        elif type.op == Op.TypeMatrix:
             count = type.words[2]
         else:
             return False

@@ -69,6 +69,8 @@ class Op(IntEnum):
     CopyObject = 83
     UConvert = 113
     SConvert = 114
+    VectorTimesScalar = 142
+    MatrixTimesScalar = 143
     Select = 169
     AtomicLoad = 227
     AtomicStore = 228

@@ -122,7 +122,9 @@ def _live(module: Module, code: list[Instruction], modes: list[Instruction]) -> 
     queue = code + modes
     for item in module.preamble:
         built_in = Decoration.BuiltIn in module.decorations(item.result)
-        if item.op in (Op.String, Op.DecorationGroup) or (built_in and item.op != Op.Variable):
+        if item.op in (Op.String, Op.DecorationGroup) or (
+            built_in and item.op in grammar.CONSTANTS
+        ):
             live.add(item.result)
             queue.append(item)
     for item in queue:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from aiogpu._errors import BuildError
+from aiogpu._languages.limits import MAX_TYPE_MEMBERS
 from aiogpu._languages.signature import Member, Type
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.grammar import Decoration, Op
 from aiogpu._languages.spirv.module import Module
 
-# Types share parts, so a few lines can stand for a tree too large to write out or to walk.
-MAX_TYPE_NODES = 50_000
 MAX_NAME = 255
 
 _NAMES = {"f4": "float", "f8": "double", "i4": "int", "u4": "uint"}
@@ -93,9 +92,10 @@ class Layouts:
                 layout = self._struct(type, uniform)
             else:
                 raise type.error("is in a block, where it has no layout")
-            if layout.nodes > MAX_TYPE_NODES:
+            # Types share parts, so a few lines can stand for a tree too large to write out.
+            if layout.nodes > MAX_TYPE_MEMBERS:
                 raise BuildError(
-                    f"A type in the shader has more parts than the limit of {MAX_TYPE_NODES:,}."
+                    f"A type in the shader has more parts than the limit of {MAX_TYPE_MEMBERS:,}."
                 )
             self._known[key] = layout
         return self._known[key]
