@@ -110,6 +110,9 @@ class TestEveryCompiler:
         common = """#ifndef COMMON\n#define COMMON
             struct Pair { float a, b; };
             layout(binding = 0) buffer X {
+            #ifdef HEADED
+                uint count;
+            #endif
                 Pair x[];
             };
             float total(uint i);\n#endif"""
@@ -175,6 +178,20 @@ def test_linking_keeps_statements_and_tells_declarations_apart():
     validate(code)
     assert disassemble(code).count("OpIAdd") == 4
     assert "redefinition" in first_error(first, replace(second, defines={"VALUE": "2"})).message
+
+
+def test_units_of_one_name_are_told_apart():
+    good, bad = Unit("<source>", V + "void main() {}"), Unit("<source>", V + "int a = nope;")
+    for units, file in ([bad, good], "<source>"), ([good, bad], "<source> (2)"):
+        error = first_error(*units)
+        assert (error.file, error.source_line) == (file, "int a = nope;")
+
+
+def test_the_end_of_a_header_does_not_run_on():
+    text = V + '#include "h"\n#define N 2 /* */\n' + SIZED
+    assert size(text, headers={"h": "// a path: C:\\"}) == 2
+    error = first_error(Unit("k.comp", text, headers={"h": "\n/* open"}))
+    assert (error.file, error.line) == ("h", 2)
 
 
 def test_a_missing_version_is_supplied():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from aiogpu._errors import BuildError
@@ -254,6 +256,16 @@ def test_repair_follows_calls_and_keeps_kernels_apart():
     assert '"double" %gl_GlobalInvocationID %a %b\n' in disassemble(shader.code)
 
 
+def test_what_is_listed_but_not_used_leaves_the_interface():
+    text = THREE_KERNELS.replace('"number" %id', '"number" %b %id %a %canvas')
+    shader = read(assemble(text, "1.4"))
+    assert "number" not in shader.repaired
+    assert '"number" %gl_GlobalInvocationID %a\n' in disassemble(shader.code)
+    unused = glsl("layout(binding = 0) uniform sampler2D s; void main() {}", "1.5")
+    assert '"main" %s\n' in disassemble(unused)
+    assert '"main"\n' in disassemble(read(unused).code)
+
+
 def test_big_endian():
     code = glsl(BUSY)
     assert read(from_words(to_words(code), ">")) == read(code)
@@ -349,3 +361,8 @@ def test_scalar_layout_is_needed_where_the_validator_says(block):
 
 def test_a_type_needs_its_feature_even_without_the_capability():
     assert read(assemble(module(declarations="%short = OpTypeInt 16 1"))).needs == {"int16"}
+
+
+def test_the_stored_module_matches_its_source():
+    stored = Path(__file__).parents[1] / "conformance" / "three_kernels.spv"
+    assert stored.read_bytes()[12:] == assemble(THREE_KERNELS)[12:]  # past the assembler's version

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiogpu._building.shaders.lines import WORD, Line, find_guard, logical_lines
+from aiogpu._building.shaders.lines import Line, find_guard, logical_lines
+from aiogpu._building.shaders.linking import Declarations
 from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import MAX_INCLUDE_DEPTH, MAX_SOURCE_SIZE
@@ -43,10 +44,12 @@ class Flattened:
     def __init__(self, units: Sequence[Unit]) -> None:
         self.sources: dict[str, str] = {}  # for quoting in errors
         self._files: dict[tuple[str, str], _File] = {}
+        self._uses: Counter[str] = Counter()
         self._out: list[str] = []
         self._size = 0
         self._versions: list[str] = []
-        self._declarations: dict[str, int] | None = {} if len(units) > 1 else None
+        self._declarations = Declarations() if len(units) > 1 else None
+        self._start = 0, _Branch(0), ""  # where the declaration under way began
         for unit in units:
             self._unit(unit)
         version = max(self._versions, default=_DEFAULT_VERSION)
@@ -72,11 +75,14 @@ class Flattened:
 
     def _file(self, name: str, text: str) -> _File:
         if (name, text) not in self._files:
-            self.sources[name] = clean = normalise(text)
+            # Linked units that were given as text all have one name.
+            self._uses[name] += 1
+            label = name if self._uses[name] == 1 else f"{name} ({self._uses[name]})"
+            self.sources[label] = clean = normalise(text)
             lines = list(logical_lines(clean))
             once = any((line.directive, line.argument) == ("pragma", "once") for line in lines)
             alias = f"aiogpu-file-{len(self._files)}"
-            self._files[name, text] = _File(name, alias, lines, find_guard(lines), once)
+            self._files[name, text] = _File(label, alias, lines, find_guard(lines), once)
         return self._files[name, text]
 
     def _unit(self, unit: Unit) -> None:
@@ -89,12 +95,11 @@ class Flattened:
         self._branches = [_Branch(0)]
         self._read_in: dict[str, _Branch] = {}
         self._active: Counter[str] = Counter()
-        self._braces = 0
-        self._between = True  # no declaration is under way
         defines = "".join(f"#define {name} {value}\n" for name, value in dict(unit.defines).items())
+        main = self._file(unit.name, unit.text)
         if defines:
             self._expand(self._file("<defines>", defines), 0)
-        self._expand(self._file(unit.name, unit.text), 0)
+        self._expand(main, 0)
         if self._declarations is not None:  # a unit's macros are its own
             self._emit("".join(f"#undef {name}\n" for name in self._macros if name[:3] != "GL_"))
 
@@ -155,13 +160,13 @@ class Flattened:
         # A guard that is open for certain adds no doubt about what is included under it.
         certain = bool(file.guard) and file.guard not in self._macros
         base = len(self._branches)
-        statement: list[Line] = []  # what may become one declaration, outside any braces
         for line in file.lines:
             kind = line.directive
-            if kind is None and self._declarations is not None:
-                self._take(file, line, statement)
-                continue
-            self._flush(statement)
+            if self._declarations is not None:
+                if kind is None:
+                    self._link(self._declarations, file, line)
+                    continue
+                self._declarations.ends(line, self._macros)
             if kind == "include":
                 self._resume(file, line.number)
                 self._include(line, file, depth)
@@ -183,51 +188,26 @@ class Flattened:
             # The last three, because a `#line` in a branch that was skipped had no effect.
             if kind in ("include", "version", "pragma", "extension", "else", "elif", "endif"):
                 self._resume(file, line.following)
-        self._flush(statement)
         self._active[file.alias] -= 1
 
     def _branch(self) -> _Branch:
         return _Branch(len(self._branches))
 
-    def _take(self, file: _File, line: Line, statement: list[Line]) -> None:
-        if statement or (line.code and self._between):
-            statement.append(line)
-        else:
-            self._emit(line.text)
-        if line.code:
-            self._braces += line.code.count("{") - line.code.count("}")
-            self._between = not self._braces and line.code.endswith((";", "}"))
-        if self._between and statement and line.code.endswith(";"):
-            self._declare(file, statement)
-            statement.clear()
-        elif self._between:
-            self._flush(statement)
-
-    def _flush(self, statement: list[Line]) -> None:
-        self._emit("".join(line.text for line in statement))
-        statement.clear()
-
-    def _declare(self, file: _File, lines: list[Line]) -> None:
-        """Linked units may repeat a block, a struct or a global; one text must have it once."""
-        assert self._declarations is not None
-        code = " ".join(line.code for line in lines)
-        text = "".join(line.text for line in lines)
-        # Only what is spelt alike, macros and all, is the same declaration.
-        words = dict.fromkeys(WORD.findall(code))
-        queue = list(words)
-        for word in queue:
-            for definition in sorted(self._macros.get(word, ())):
-                code += f" #{definition}"
-                fresh = [new for new in WORD.findall(definition) if new not in words]
-                words.update(dict.fromkeys(fresh))
-                queue += fresh
-        self._size += len(code)
-        key = " ".join(re.findall(r"\w++|\S", code))
-        mark = f"AIOGPU_DECLARED_{self._declarations.setdefault(key, len(self._declarations))}"
-        self._emit(f"#ifndef {mark}\n#define {mark}\n")
-        self._resume(file, lines[0].number)
-        self._emit(f"{text}#endif\n")
-        self._resume(file, lines[-1].following)
+    def _link(self, declarations: Declarations, file: _File, line: Line) -> None:
+        """Write a line of code. A declaration goes under a guard, which skips any repeat of it."""
+        if declarations.starts(line):
+            self._start = (
+                len(self._out),
+                self._branches[-1],
+                f'#line {line.number} "{file.alias}"\n',
+            )
+        self._emit(line.text)
+        if mark := declarations.ends(line, self._macros):
+            at, branch, place = self._start
+            if branch is self._branches[-1]:  # or else the guard would cross an `#if`
+                self._out[at] = f"#ifndef {mark}\n#define {mark}\n{place}{self._out[at]}"
+                self._emit("#endif\n")
+                self._resume(file, line.following)
 
 
 def _is_ours(line: Line) -> bool:

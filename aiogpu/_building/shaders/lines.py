@@ -33,9 +33,11 @@ class Line:
 def logical_lines(text: str) -> Iterator[Line]:
     number = at = 0
     while at < len(text):
-        match = _LINE.match(text, at)
-        end = match.end() if match else len(text)
-        raw = text[at:end] if match else text[at:] + "\n"
+        if match := _LINE.match(text, at):
+            raw, end = match[0], match.end()
+        else:  # the last line has no end, which must not make it run on into the next file
+            match = _LINE.match(text[at:] + "\n\n")
+            raw, end = match[0] if match else "#error a comment is not closed\n", len(text)
         code = strip_comments(raw).strip()
         directive = _DIRECTIVE.match(code)
         yield Line(number + 1, raw, code, *(directive.groups() if directive else (None, "")))

@@ -38,10 +38,7 @@ def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
         or not capabilities.REMOVABLE.isdisjoint(module.capabilities)
     ):
         return list(_prune(module, kernels))
-    entries = {
-        kernel.entry.at: _entry(module, kernel, kernel.entry.ids()[1:] + missing(module, kernel))
-        for kernel in kernels
-    }
+    entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
     return [entries.get(item.at, item) for item in module.instructions]
 
 
@@ -50,10 +47,16 @@ def _is_interface(module: Module, id: int) -> bool:
     return module.version >= (1, 4) or storage in (Storage.Input, Storage.Output)
 
 
-def _entry(module: Module, kernel: Kernel, variables: list[int]) -> Instruction:
+def _entry(module: Module, kernel: Kernel) -> Instruction:
+    """The entry point, listing just what it uses.
+
+    To Vulkan, all that is listed is used, and would have to be in the pipeline's layout.
+    """
     entry = kernel.entry
     start = entry.words[: len(entry.words) - len(entry.uses) + 1]
-    interface = (id for id in dict.fromkeys(variables) if _is_interface(module, id))
+    used = set() if kernel.signature.unsupported else set(kernel.variables)
+    in_order = dict.fromkeys(entry.ids()[1:] + kernel.variables)
+    interface = (id for id in in_order if id in used and _is_interface(module, id))
     return Instruction(Op.EntryPoint, (*start, *interface), entry.at)
 
 
@@ -76,12 +79,7 @@ def _prune(module: Module, kernels: Sequence[Kernel]) -> Iterator[Instruction]:
             code += (function.head, label, Instruction(Op.Return, ()), function.body[-1])
     modes = [mode for id in starts for mode in module.modes.get(id, ())]
     live = _live(module, code, modes)
-    entries = {
-        kernel.entry.at: _entry(
-            module, kernel, [] if kernel.signature.unsupported else kernel.variables
-        )
-        for kernel in kernels
-    }
+    entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
     for item in module.preamble:
         op, words = item.op, item.words
         if op == Op.EntryPoint:
