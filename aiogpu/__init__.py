@@ -1,0 +1,65 @@
+"""Awaitable GPU work on OpenCL and Vulkan, for asyncio, uvloop and trio."""
+
+from aiogpu._backends.info import DeviceInfo, Limits
+from aiogpu._errors import (
+    ArgumentError,
+    BuildError,
+    BuildTimeoutError,
+    ClosedError,
+    DependencyError,
+    DeviceLostError,
+    DeviceNotFoundError,
+    Diagnostic,
+    Error,
+    OutOfMemoryError,
+    OverloadedError,
+    UnsupportedError,
+    WithdrawnError,
+)
+from aiogpu._runtime.buffer import Buffer
+from aiogpu._runtime.calls import Slot
+from aiogpu._runtime.device import Device, Statistics
+from aiogpu._runtime.geometry import Groups, Local
+from aiogpu._runtime.graph import Graph
+from aiogpu._runtime.kernel import Kernel
+from aiogpu._runtime.opening import devices, open
+from aiogpu._runtime.program import Module, Program
+from aiogpu._runtime.stream import Gate, Stream
+from aiogpu._runtime.task import Task
+
+__all__ = [
+    "ArgumentError",
+    "Buffer",
+    "BuildError",
+    "BuildTimeoutError",
+    "ClosedError",
+    "DependencyError",
+    "Device",
+    "DeviceInfo",
+    "DeviceLostError",
+    "DeviceNotFoundError",
+    "Diagnostic",
+    "Error",
+    "Gate",
+    "Graph",
+    "Groups",
+    "Kernel",
+    "Limits",
+    "Local",
+    "Module",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "Program",
+    "Slot",
+    "Statistics",
+    "Stream",
+    "Task",
+    "UnsupportedError",
+    "WithdrawnError",
+    "devices",
+    "open",
+]
+
+# Tracebacks show an error's public name, not the private module that it comes from.
+for _error in (Error, *Error.__subclasses__(), BuildTimeoutError):
+    _error.__module__ = __name__

@@ -27,12 +27,13 @@ class Allocation(Protocol):
 class Region:
     """A range of an allocation."""
 
-    __slots__ = ("allocation", "binding", "offset", "size")
+    __slots__ = ("allocation", "binding", "entire", "offset", "size")
 
-    def __init__(self, allocation: Any, offset: int, size: int) -> None:
+    def __init__(self, allocation: Any, offset: int, size: int, entire: bool = False) -> None:
         self.allocation = allocation
         self.offset = offset
         self.size = size
+        self.entire = entire  # nothing else lives in the allocation
         self.binding: Any = None  # the backend's form of it as a kernel argument, once made
 
 

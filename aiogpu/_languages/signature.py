@@ -54,6 +54,11 @@ class Parameter:
     aliases: tuple[Type, ...] = ()  # other element types declared at the same binding
     min_size: int = 0  # bytes that a Vulkan block needs ahead of its unsized array
 
+    def __str__(self) -> str:
+        prefix = {"uniform": "uniform ", "local": "local ", "buffer": "const " * self.readonly}
+        star = "*" if self.kind in ("buffer", "local") else ""
+        return f"{prefix.get(self.kind, '')}{self.type.name} {star}{self.name}"
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -64,3 +69,6 @@ class Signature:
     push_size: int = 0  # the end of the last push-constant member
     unsupported: str = ""  # why the kernel can't be launched, if so
     uses_globals: bool = False  # its program has writable program-scope variables
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(map(str, self.parameters))})"

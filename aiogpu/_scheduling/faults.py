@@ -17,17 +17,15 @@ class Faults:
         self.mark(command)
 
     def met_by(self, command: Command) -> Failure | None:
-        op = command.op
-        for span in op.reads if op.overwrites else op.reads + op.writes:
+        for span in command.op.inputs:
             for start, end, failure in span.memory.faults:
                 if start < span.end and span.start < end:
                     return failure
         return None
 
     def mark(self, command: Command) -> None:
-        if command.failure is not None or command.op.overwrites:
-            for span in command.op.writes:
-                self._set(span, command.failure)
+        for span in command.op.covers if command.failure is None else command.op.spoils:
+            self._set(span, command.failure)
 
     def _set(self, span: Span, failure: Failure | None) -> None:
         memory = span.memory

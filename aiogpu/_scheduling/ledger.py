@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextvars import Context
 
 from aiogpu._scheduling.work import DONE, WITHDRAWN, Command, Failure
 
@@ -53,7 +54,7 @@ class Ledger:
 class Lane(Ledger):
     """The scheduler's side of a stream."""
 
-    __slots__ = ("failures", "key", "marker", "name", "parent", "priority", "redirects")
+    __slots__ = ("context", "failures", "key", "marker", "name", "parent", "priority", "redirects")
 
     def __init__(self, priority: int = 0, parent: Lane | None = None, name: str = "") -> None:
         super().__init__()
@@ -65,3 +66,12 @@ class Lane(Ledger):
         self.marker: Command | None = None  # what its later work waits for
         # Failures that nobody has seen, with the first and last command that each reached.
         self.failures: dict[Failure, tuple[int, int]] = {}
+        self.context: Context | None = None  # of whoever opened it, for the log
+
+    def unseen(self) -> list[tuple[int, Failure]]:
+        """Its unseen failures, earliest first, each with the first command that it reached."""
+        for failure, (_, last) in list(self.failures.items()):
+            if failure.is_seen(self, last):
+                del self.failures[failure]
+        found = [(first, failure) for failure, (first, _) in self.failures.items()]
+        return sorted(found, key=lambda pair: pair[0])

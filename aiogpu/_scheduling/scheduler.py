@@ -33,6 +33,7 @@ from aiogpu._scheduling.work import (
     WITHDRAWN,
     Command,
     Failure,
+    Op,
 )
 
 _by_level = attrgetter("level")
@@ -49,7 +50,7 @@ class Scheduler:
         self.ready: dict[int, deque[Command]] = {}
         self.lifts: deque[Command] = deque()  # each entry is one hold to take off
         self.freed: list[Memory] = []  # dropped, and no longer in use: for the owner to collect
-        self.failed: list[Command] = []  # likewise
+        self.failed: set[Lane] = set()  # those with new failures: likewise
         self._untracked: Command | None = None
 
     def add(self, command: Command, after_marker: bool = True) -> None:
@@ -81,14 +82,23 @@ class Scheduler:
             except KeyError:
                 self.ready[command.priority] = deque([command])
 
-    def add_write(self, command: Command, span: Span) -> None:
-        """Adds a write to a held command that has an operation of its own."""
-        command.op.writes.append(span)
-        command.op.memories.append(span.memory)
-        span.memory.users += 1
-        earlier = command.deps
-        self._depend(command, track(command, [span], ()))
-        command.deps = [*earlier, *command.deps]
+    def become(self, command: Command, op: Op, shared: Span | None) -> None:
+        """Gives a held command, whose accesses were a guess, the operation that it stood for.
+
+        `shared` is what the guess couldn't know of: its program's own variables.
+        """
+        guess = command.op
+        guess.take_on(op)
+        guess.inputs = op.inputs
+        # It stays entered as a writer, but if it fails, it spoils only what it really writes.
+        guess.spoils = op.writes
+        if shared is not None:
+            guess.writes.append(shared)
+            guess.memories.append(shared.memory)
+            shared.memory.users += 1
+            earlier = command.deps
+            self._depend(command, track(command, [shared], ()))
+            command.deps = [*earlier, *command.deps]
 
     def add_fence(self, lane: Lane, ledger: Ledger) -> Command:
         fence = Command(NOTHING, b"", lane)
@@ -99,6 +109,29 @@ class Scheduler:
         else:
             fence.state = DONE
         return fence
+
+    def add_marker(self, lane: Lane, deps: list[Command]) -> Command:
+        """A host command that the lane's later work waits for. It is no work itself."""
+        marker = Command(NOTHING, b"", lane)
+        marker.seq = self.seq = self.seq + 1
+        marker.holds = 1
+        if lane.marker is not None:
+            self._follow_marker(marker, lane.marker, deps)
+        self._depend(marker, deps)
+        lane.marker = marker
+        return marker
+
+    def end_marker(self, marker: Command) -> None:
+        marker.state = DONE if marker.failure is None else FAILED
+        marker.level = -1
+        for dep in marker.deps:
+            dep.dependants -= 1
+        marker.deps = ()
+        for waiter in marker.waiters or ():
+            if waiter.state == PENDING and waiter.failure is None:
+                waiter.failure = marker.failure
+        self.release_waiters(marker)
+        notify(marker)
 
     def lift(self, command: Command) -> None:
         """Takes one hold off."""
@@ -145,6 +178,7 @@ class Scheduler:
             batch.priority = priority
             self._fill(batch, ready[priority], weight, seconds)
             if ready[priority]:
+                batch.cut = True
                 break
             del ready[priority]
         if not batch.commands and not batch.runnable:
@@ -163,11 +197,10 @@ class Scheduler:
         spoiled = [command for command in rejected if command.seq]
         spoiled += [command.deps[0] for command in rejected if not command.seq]
         for command in sorted(batch.commands, key=_by_level):
-            op = command.op
-            inputs = op.reads if op.overwrites else op.reads + op.writes
+            inputs = command.op.inputs
             for source in spoiled if command.failure is None else ():
                 if source.seq < command.seq and any(
-                    span.overlaps(other) for span in inputs for other in source.op.writes
+                    span.overlaps(other) for span in inputs for other in source.op.spoils
                 ):
                     command.failure = source.failure
                     spoiled.append(command)
@@ -349,10 +382,10 @@ class Scheduler:
     def _note_failure(self, command: Command, failure: Failure) -> None:
         command.state = FAILED
         lane = command.lane
-        if command.seq > failure.seen.get(lane.key, 0):
+        if not failure.is_seen(lane, command.seq):
             first, last = lane.failures.get(failure, (command.seq, command.seq))
             lane.failures[failure] = (min(first, command.seq), max(last, command.seq))
-            self.failed.append(command)
+            self.failed.add(lane)
 
 
 def notify(command: Command) -> None:

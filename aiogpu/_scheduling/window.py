@@ -28,6 +28,7 @@ class Batch:
     weight: int = 0
     seconds: float = 0.0
     launches: int = 0
+    cut: bool = False  # more was ready than the window took
 
     def barriers(self) -> int:
         return len({command.level for command in self.runnable} - {0})
@@ -66,8 +67,9 @@ class Window:
         del self.batches[0]
         self.weight -= batch.weight
 
-    def learn(self, batch: Batch, seconds: float, exact: bool, now: float) -> None:
-        """Corrects the costs in a batch that took `seconds`, or at most that if not `exact`."""
+    def learn(self, batch: Batch, seconds: float, at_most: float, now: float) -> None:
+        """Corrects the costs in a batch that ran for about `seconds`, and surely not longer than
+        `at_most`. `seconds` is 0 if the device was done before the loop first looked."""
         if self.budget == URGENT_SECONDS and now > self._urgent_until:
             self.budget = RELAXED_SECONDS
         costs: list[Cost] = [command.op.cost for command in batch.runnable]
@@ -75,12 +77,12 @@ class Window:
         expected = sum([cost.seconds for cost in costs])
         if not expected:
             return
-        factor = seconds / expected
-        if not exact:
-            # The device was done before the loop looked. A busy loop must not pass for a slow
-            # device, or the window would shrink just when it should grow.
-            factor = min(factor, 0.5)
-        elif factor > 2:
+        # A busy loop must not pass for a slow device, or the window would shrink just when it
+        # should grow. But nor may one late look make slow work seem free.
+        factor = max(
+            seconds / expected, min(at_most / expected, 0.5 if seconds or batch.cut else 1)
+        )
+        if factor > 2:
             # A surprise is put down to the newcomers, if there are any.
             new = {cost for cost in distinct if not cost.known}
             if new:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from aiogpu._errors import DependencyError, Error
+from aiogpu._errors import BuildError, DependencyError, DeviceLostError, Error
 from aiogpu._scheduling.ranges import Span
 
 if TYPE_CHECKING:
@@ -30,13 +31,15 @@ class Op:
 
     __slots__ = (
         "cost",
+        "covers",
+        "inputs",
         "launches",
         "memories",
         "name",
-        "overwrites",
         "parts",
         "reads",
         "settled",
+        "spoils",
         "step",
         "users",
         "weight",
@@ -47,8 +50,8 @@ class Op:
         self,
         name: str,
         step: Any,
-        reads: Iterable[Span],
-        writes: Iterable[Span],
+        reads: Collection[Span],
+        writes: Collection[Span],
         cost: Cost,
         launches: int = 0,
         overwrites: bool = False,
@@ -58,7 +61,10 @@ class Op:
         self.reads = [span for span in reads if span.start < span.end]
         self.writes = [span for span in writes if span.start < span.end]
         self.memories = [span.memory for span in (*reads, *writes)]
-        self.overwrites = overwrites  # it replaces what it writes without looking at it
+        # What it needs to be sound, and what it replaces without looking.
+        self.inputs = self.reads if overwrites else self.reads + self.writes
+        self.covers = self.writes if overwrites else []
+        self.spoils = self.writes  # if it fails
         self.cost = cost
         self.launches = launches
         self.weight = 1  # its share of the driver's queue
@@ -66,38 +72,56 @@ class Op:
         self.settled = False  # its ranges are all filled and stay so
         self.users = 0  # unfinished commands
 
+    def take_on(self, other: Op) -> None:
+        """From now on, does what `other` does."""
+        self.step, self.cost = other.step, other.cost
+        self.launches, self.weight = other.launches, other.weight
+
+
+class _FailedBuildError(DependencyError, BuildError):
+    """Work needed a build that failed. Callers may catch either kind."""
+
 
 class Failure:
     """A first error, shared by all the work that fails because of it."""
 
-    __slots__ = ("error", "lane", "logged", "seen", "seq")
+    __slots__ = ("context", "error", "logged", "origin", "seen", "seen_until")
 
-    def __init__(self, error: Error, command: Command) -> None:
+    def __init__(self, error: Error, command: Command | None = None) -> None:
         self.error = error
-        self.lane = command.lane
-        self.seq = command.seq
-        # For each lane, the last command whose failure somebody has been told of.
+        self.origin = (command.lane.key, command.seq) if command else None
+        self.context = command.extra.context if command and command.extra else None
+        # The last command whose failure somebody has been told of: by lane, and in any lane.
         self.seen: dict[object, int] = {}
+        self.seen_until = 0
         self.logged = False
 
-    def error_of(self, lane: Lane | None, seq: int) -> Error:
+    def error_of(self, lane: Lane, seq: int) -> Error:
         """What the command at this place raises."""
-        if lane is self.lane and seq == self.seq:
-            return self.error.with_traceback(None)
-        error = DependencyError(
-            f"work that this needs has failed ({type(self.error).__name__}: "
-            f"{str(self.error).partition(chr(10))[0]}). Buffers that it was to write work again "
-            "once a write, fill or copy_from covers them"
-        )
-        error.__cause__ = self.error
+        first = self.error
+        if self.origin == (lane.key, seq) or isinstance(first, DeviceLostError):
+            return first.with_traceback(None)
+        error: Error
+        if isinstance(first, BuildError):
+            message = f"a build that this work needs has failed: {first}"
+            error = _FailedBuildError(message, first.log, first.diagnostics)
+        else:
+            error = DependencyError(
+                f"work that this needs has failed ({type(first).__name__}: {first}). Buffers that "
+                "it was to write work again once a write, fill or copy_from covers them"
+            )
+        error.__cause__ = first
         return error
 
     def mark_seen(self, lane: Lane, seq: int) -> None:
+        """Whoever sees one failure has seen its first cause, and its echoes in that lane."""
         self.seen[lane.key] = seq
         lane.failures.pop(self, None)
-        origin = self.lane
-        if self.seen.setdefault(origin.key, self.seq) >= origin.failures.get(self, (0, 0))[1]:
-            origin.failures.pop(self, None)
+        if self.origin is not None:
+            self.seen.setdefault(*self.origin)
+
+    def is_seen(self, lane: Lane, seq: int) -> bool:
+        return seq <= max(self.seen.get(lane.key, 0), self.seen_until)
 
 
 class Command:
@@ -146,13 +170,14 @@ class Command:
 class Extra:
     """What few commands need."""
 
-    __slots__ = ("callbacks", "filled", "kept", "next_part")
+    __slots__ = ("callbacks", "context", "filled", "kept", "next_part")
 
     def __init__(self) -> None:
         self.callbacks: dict[Callable[[Command], None], None] = {}  # an ordered set
         self.filled: list[Span] = []  # ranges that it is the first to write
         self.kept = False  # never withdrawn
         self.next_part = 0
+        self.context: Context | None = None  # the caller's, for the log
 
 
 # Stands in a command that has ended, so that an old task keeps nothing alive.

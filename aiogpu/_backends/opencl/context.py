@@ -120,7 +120,7 @@ class Context:
     def argument(self, region: Region) -> Allocation | Owned:
         """The memory object that gives a kernel this region."""
         allocation: Allocation = region.allocation
-        if region.offset == 0 and 2 * region.size > allocation.size:
+        if region.entire:
             return allocation
         if region.binding is None:
             where = (c_size_t * 2)(region.offset, max(region.size, 1))

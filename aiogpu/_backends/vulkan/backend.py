@@ -12,13 +12,15 @@ from aiogpu._backends.vulkan import pipelines
 from aiogpu._backends.vulkan.api import check, ffi, vk
 from aiogpu._backends.vulkan.context import Allocation, Context, Queue
 from aiogpu._backends.vulkan.recording import BETWEEN, Recorder, Recording
-from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay
+from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay, Series
 from aiogpu._backends.vulkan.timestamps import Timestamps
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
 
 _WORTH_KEEPING = 32  # commands in a batch
 _BATCHES_KEPT = 16
+_PART_SIZE = 256  # commands of a graph that is not native, in one batch
+_SLICE = 32  # commands of a graph that are recorded between two looks at the clock
 _WAIT_NANOSECONDS = 100_000_000
 
 
@@ -82,16 +84,16 @@ class VulkanBackend:
     def record(
         self, commands: Sequence[Command], native: bool
     ) -> Generator[None, None, list[tuple[Any, int, int]]]:
+        if not native:
+            parts = [commands[i : i + _PART_SIZE] for i in range(0, len(commands), _PART_SIZE)]
+            return [(Series(part), len(part), len(part)) for part in parts]
         recording = Recording(self._recorder, reusable=True)
-        level = 0
-        for index, command in enumerate(commands):
-            if command.level != level:
-                level = command.level
+        recording.alive.append(commands)
+        for start in range(0, len(commands), _SLICE):
+            if start and commands[start].level != commands[start - 1].level:
                 recording.barrier()
-            command.op.step.encode(recording, command.data)
-            recording.alive.append(command.op.step)
-            if index % 32 == 31:
-                yield
+            Series(commands[start : start + _SLICE]).encode(recording, b"")
+            yield
         recording.end()
         return [(Replay(recording), 1, len(commands))]
 

@@ -11,6 +11,7 @@ from aiogpu._backends.vulkan.context import Allocation
 from aiogpu._backends.vulkan.descriptors import Sets, describe
 from aiogpu._backends.vulkan.pipelines import Pipeline
 from aiogpu._backends.vulkan.recording import Recording
+from aiogpu._scheduling.work import Command
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _STAGE = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -132,6 +133,23 @@ class Fill:
     ) -> None:
         target = Region(self._target.allocation, to, size)
         Copy(Region(source, offset, size), target).encode(recording, b"")
+
+
+class Series:
+    """Commands that are recorded anew each time, with a barrier wherever the level rises."""
+
+    __slots__ = ("_commands",)
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = commands
+
+    def encode(self, recording: Recording, data: bytes) -> None:
+        level = self._commands[0].level
+        for command in self._commands:
+            if command.level != level:
+                level = command.level
+                recording.barrier()
+            command.op.step.encode(recording, command.data)
 
 
 class Replay:

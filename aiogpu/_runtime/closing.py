@@ -1,0 +1,71 @@
+"""Closing a device: as leaving a stream, but never waiting for ever."""
+
+import anyio
+
+from aiogpu._errors import DeviceLostError
+from aiogpu._log import logger
+from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.loop import Callbacks, call_all
+from aiogpu._scheduling.work import PENDING, WITHDRAWN
+
+
+async def close(engine: Engine, patience: float, wait: bool) -> None:
+    """`patience` is how long the device may go without finishing anything."""
+    stuck = False
+    freed: Callbacks = {}
+    try:
+        if wait and engine.stopped is None:
+            stuck = not await _finish(engine, patience)
+    finally:
+        _shut_down(engine, stuck, freed)
+        unseen = engine.default.unseen()[:1] if wait else []
+        for _, failure in unseen:
+            failure.mark_seen(engine.default, engine.scheduler.seq)
+        engine.reports.note({engine.default, *engine.scheduler.failed})
+        engine.reports.flush()
+    if wait and not stuck and not engine.driver.stopped.is_set():
+        with anyio.move_on_after(patience):
+            await engine.loop.wait(freed)
+    for first, failure in unseen:
+        # A loss is in the log already, and closing is its cure.
+        if not isinstance(failure.error, DeviceLostError):
+            raise failure.error_of(engine.default, first)
+
+
+async def _finish(engine: Engine, patience: float) -> bool:
+    scheduler = engine.scheduler
+    fence = scheduler.add_fence(engine.default, scheduler.ledger)
+    while fence.state == PENDING:
+        before = (len(scheduler.ledger), engine.completion.submissions)
+        with anyio.move_on_after(patience):
+            await engine.wait(fence)
+        # A build has a timeout of its own.
+        if before == (len(scheduler.ledger), engine.completion.submissions) and not engine.building:
+            return fence.state != PENDING
+    return True
+
+
+def _shut_down(engine: Engine, stuck: bool, freed: Callbacks) -> None:
+    scheduler = engine.scheduler
+    if stuck:
+        logger().error(
+            "closing gave up on work that did not end",
+            device=engine.info.name,
+            commands=len(scheduler.ledger),
+        )
+    engine.stop()
+    pending = [command for command in scheduler.ledger.commands if command.state == PENDING]
+    for command in pending:
+        command.failure = None
+    scheduler.end(pending, WITHDRAWN)
+    if stuck:
+        engine.fail_all(DeviceLostError("the device was closed, as its work did not end in time"))
+
+    def at_rest() -> None:
+        while engine.completion.flights:
+            scheduler.retire(engine.completion.flights.popleft().batch)
+        if scheduler.ledger.commands:  # transfers whose threads have left
+            engine.fail_all(engine.stopped() if engine.stopped else DeviceLostError())
+        call_all(freed)
+
+    engine.driver.shut_down(lambda: engine.loop.from_thread(at_rest))

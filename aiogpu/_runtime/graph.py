@@ -1,0 +1,245 @@
+"""Work that is recorded once and replayed as one command."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import Token
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
+from aiogpu._runtime.buffer import Buffer
+from aiogpu._runtime.calls import Call, Slot, snapshot
+from aiogpu._runtime.engine import Engine, Recorder
+from aiogpu._runtime.task import Task
+from aiogpu._scheduling.ledger import Lane
+from aiogpu._scheduling.plan import arrange, combine
+from aiogpu._scheduling.work import DONE, PENDING, Command, Cost, Failure, Op
+
+_VARIANTS_KEPT = 8
+
+
+class Graph:
+    """From `with gpu.record() as graph`. It keeps its buffers alive."""
+
+    def __init__(self, engine: Engine, native: bool | None) -> None:
+        if native is not None and not isinstance(native, bool):
+            raise ArgumentError(f"`native` is True, False or None, not {native!r}")
+        if native and not engine.backend.has_native_graphs:
+            raise UnsupportedError(
+                f"{engine.info.name} has no command buffers (cl_khr_command_buffer); "
+                "leave `native` out"
+            )
+        self._engine = engine
+        self._native = engine.backend.prefers_native_graphs if native is None else native
+        self._recorder: Recorder | None = None
+        self._token: Token[Lane] | None = None
+        self._calls: list[Call] | None = None  # set once it is recorded
+        self._slots: dict[str, list[Any]] = {}  # each slot's recorded values
+        self._fixed: dict[Call, tuple[Op, bytes]] = {}  # the calls that have no slot, resolved
+        self._variants: dict[object, _Variant] = {}  # least recently used first
+
+    @property
+    def native(self) -> bool:
+        """Whether it is replayed from the driver's own command buffers."""
+        return self._native
+
+    def replay(self, /, **slots: Any) -> Task:
+        """Queues the recorded work, with the named slots rebound for this replay alone."""
+        engine = self._engine
+        lane = engine.lane("a replay")
+        if self._calls is None:
+            raise Error(
+                "this graph is not recorded: replay it after its `with` block has succeeded"
+            )
+        key = tuple([self._key(name, slots[name]) for name in sorted(slots)]) if slots else ()
+        variant = self._variants.pop(key, None)
+        if variant is None or variant.error is not None:
+            variant = self._make_variant({name: snapshot(value) for name, value in slots.items()})
+        if variant.exact:
+            self._variants[key] = variant
+            if len(self._variants) > _VARIANTS_KEPT:
+                del self._variants[next(iter(self._variants))]
+        return variant.queue(lane)
+
+    def __enter__(self) -> Self:
+        engine = self._engine
+        if self._recorder is not None:
+            raise Error("a graph is recorded once; call `gpu.record()` again")
+        self._recorder = Recorder(engine.lane("another recording"), engine.loop.current_task())
+        self._token = engine.current.set(self._recorder)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        recorder = self._recorder
+        assert recorder is not None and self._token is not None
+        calls, recorder.calls, recorder.task = recorder.calls or [], None, None
+        with contextlib.suppress(ValueError):
+            self._engine.current.reset(self._token)
+        if kind is not None:
+            return
+        for call in calls:
+            for slot in call.arguments:
+                if type(slot) is Slot:
+                    self._slots.setdefault(slot.name, []).append(slot.value)
+        for name, recorded in self._slots.items():
+            self._slots[name] = list({_identity(value): value for value in recorded}.values())
+        self._calls = calls
+        if all(call.ready() for call in calls) and self._engine.stopped is None:
+            self._variants[()] = self._make_variant({})
+
+    def __repr__(self) -> str:
+        if self._calls is None:
+            return "<aiogpu.Graph, not recorded>"
+        return f"<aiogpu.Graph of {len(self._calls)} commands, slots {list(self._slots)}>"
+
+    def _key(self, name: str, value: Any) -> object:
+        if name not in self._slots:
+            raise ArgumentError(f"the graph has no slot {name!r}; it has {list(self._slots)}")
+        for recorded in self._slots[name]:
+            if isinstance(recorded, Buffer) != isinstance(value, Buffer) or (
+                isinstance(value, Buffer)
+                and (value.shape, value.dtype) != (recorded.shape, recorded.dtype)
+            ):
+                raise ArgumentError(
+                    f"slot {name!r} was recorded with {recorded!r:.80} and needs the like, "
+                    f"of the same shape and dtype; got {value!r:.80}"
+                )
+        return name, _identity(value)
+
+    def _make_variant(self, bindings: Mapping[str, Any]) -> _Variant:
+        assert self._calls is not None
+        return _Variant(self._engine, self._calls, bindings, self._fixed, self._native)
+
+
+class _Variant:
+    """The graph with one set of slot values, and the replays that wait for it to be recorded."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        calls: list[Call],
+        bindings: Mapping[str, Any],
+        fixed: dict[Call, tuple[Op, bytes]],
+        native: bool,
+    ) -> None:
+        self._engine = engine
+        self._calls = calls
+        self._fixed = fixed
+        self._native = native
+        self._waiting: list[Command] | None = []
+        self._failure: Failure | None = None
+        self.error: Error | None = None
+        # While a kernel is building, what it touches is a guess, good for one replay.
+        self.exact = all(call.ready() for call in calls)
+        if self.exact:
+            work = [self._resolve(call, bindings) for call in calls]
+            self._op = combine("graph", [op for op, _ in work])
+            engine.start(self._record(work, {}))
+        else:
+            ops = [
+                self._resolve(call, bindings)[0] if call.ready() else call.guess(engine, bindings)
+                for call in calls
+            ]
+            builds = {call.build for call in calls if call.build and not call.ready()}
+            self._op = combine("graph", [*ops, *(build.guess_globals() for build in builds)])
+            self._await_builds(bindings)
+
+    def queue(self, lane: Lane) -> Task:
+        engine, op = self._engine, self._op
+        command = engine.queue(op, b"", lane, held=self._waiting is not None)
+        if self._waiting is not None:
+            self._waiting.append(command)
+        if self.exact and not op.settled:
+            command.when_ended(self._settle)
+        return Task(engine, command)
+
+    def _settle(self, command: Command) -> None:
+        op = self._op
+        if command.state == DONE and not op.users:
+            op.settled = all(memory.whole is not None for memory in op.memories)
+
+    def _resolve(self, call: Call, bindings: Mapping[str, Any]) -> tuple[Op, bytes]:
+        if call in self._fixed:
+            return self._fixed[call]
+        resolved = call.resolve(bindings)
+        if not any(type(argument) is Slot for argument in call.arguments):
+            self._fixed[call] = resolved
+        return resolved
+
+    def _await_builds(self, bindings: Mapping[str, Any]) -> None:
+        for call in self._calls:
+            build = call.build
+            if build is None or call.ready():
+                continue
+            if error := build.error_of(call.name):
+                self.error, self._failure = error, build.failure_of(error)
+                break
+            build.needed += 1
+
+            def again(_: object, build: Any = build) -> None:
+                build.needed -= 1
+                self._await_builds(bindings)
+
+            build.callbacks[again] = None
+            return
+        self._engine.start(self._record(None, bindings))
+
+    def _record(
+        self, work: list[tuple[Op, bytes]] | None, bindings: Mapping[str, Any]
+    ) -> Iterator[None]:
+        engine = self._engine
+        try:
+            if work is None:
+                work = []
+                for call in self._calls if self.error is None else ():
+                    work.append(self._resolve(call, bindings))
+                    yield
+            commands = yield from arrange(work)
+            if commands:
+                self._adopt(commands, (yield from engine.backend.record(commands, self._native)))
+        except DeviceLostError:
+            raise
+        except Error as error:
+            self.error = error
+        waiting, self._waiting = self._waiting or [], None
+        for command in waiting:
+            if command.state == PENDING:
+                if self.error is not None and command.failure is None:
+                    command.failure = self._failure or Failure(self.error, command)
+                engine.lift(command)
+
+    def _adopt(self, commands: list[Command], steps: list[tuple[Any, int, int]]) -> None:
+        parts, start = [], 0
+        for step, weight, count in steps:
+            ops = [command.op for command in commands[start : start + count]]
+            cost = Cost(sum(op.cost.seconds for op in ops))
+            parts.append(Op("graph", step, (), (), cost, sum(op.launches for op in ops)))
+            parts[-1].weight = weight
+            start += count
+        if len(parts) > 1:
+            self._op.parts = parts
+        else:
+            self._op.take_on(parts[0])
+
+
+def _identity(value: Any) -> object:
+    """Equal only for values that a kernel can't tell apart."""
+    if isinstance(value, Buffer):
+        view = value._view()
+        return view.block, view.block.generation, view.start, view.end, view.dtype, view.readonly
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, list | tuple):
+        return tuple([_identity(item) for item in value])
+    if isinstance(value, Mapping):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    return type(value), repr(value)  # 0.0 and -0.0 are equal, and so are 1 and 1.0

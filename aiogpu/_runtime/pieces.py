@@ -1,0 +1,91 @@
+"""Work on a host array, cut into pieces for the copier threads, that can be stopped at once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aiogpu._errors import DeviceLostError, Error
+from aiogpu._runtime.hosts import copy_range
+
+if TYPE_CHECKING:
+    from aiogpu._runtime.engine import Engine
+
+_SLICE = 1 << 20  # a stop waits for at most this much copying
+
+
+class Pieces:
+    def __init__(self, engine: Engine, array: np.ndarray) -> None:
+        self._engine = engine
+        self.array: np.ndarray | None = array
+        self._lock = threading.Condition()
+        self._touching = 0  # threads that are reading or writing the array right now
+        self._runners = 0
+        self._error: Error | None = None
+
+    def run(
+        self,
+        count: int,
+        work: Callable[[int], None],
+        priority: Callable[[], int],
+        done: Callable[[Error | None], None],
+    ) -> None:
+        """Calls `work` for each piece on the threads, then `done` on the loop."""
+        copiers = self._engine.driver.copiers
+        indices = iter(range(count))
+        self._runners = min(count, copiers.count)
+
+        def step() -> None:
+            index = next(indices, None)
+            if index is not None and self.array is not None and self._error is None:
+                try:
+                    work(index)
+                except Error as error:
+                    if not isinstance(self._error, DeviceLostError):
+                        self._error = error
+                except Exception as bug:
+                    self._error = Error(f"a transfer failed: {bug!r}")
+                    self._error.__cause__ = bug
+                if index + 1 < count:
+                    # Back to the end of the line, so that other transfers get their turn.
+                    copiers.run(step, priority())
+                    return
+            with self._lock:
+                self._runners -= 1
+                if not self._runners:
+                    self._engine.loop.from_thread(done, self._error)
+
+        for _ in range(self._runners):
+            copiers.run(step, priority())
+
+    def copy(self, start: int, flat: np.ndarray, into_array: bool) -> bool:
+        """Copies between `flat` and the array from element `start`. False if it was stopped."""
+        step = max(_SLICE // flat.itemsize, 1)
+        for offset in range(0, flat.size, step):
+            with self._lock:
+                array = self.array
+                if array is None:
+                    return False
+                self._touching += 1
+            try:
+                copy_range(array, start + offset, flat[offset : offset + step], into_array)
+            finally:
+                del array
+                with self._lock:
+                    self._touching -= 1
+                    self._lock.notify_all()
+        return True
+
+    def stop(self) -> None:
+        """Once this returns, the array is never touched again.
+
+        It blocks for the slices under way, a fraction of a millisecond. An await would not do,
+        since a native asyncio cancellation passes through any shield.
+        """
+        with self._lock:
+            self.array = None
+            while self._touching:
+                self._lock.wait()

@@ -1,0 +1,151 @@
+"""Uploads and downloads. Each is one command, however it is staged.
+
+A small one is copied through staging memory on the loop, and rides in a batch with the kernels
+around it. A large one is a host command: when what it depends on has ended, the copier threads move
+it in pieces on the transfer queues, beside whatever else the device is doing.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+
+from aiogpu._backends.seam import Region
+from aiogpu._runtime.hosts import copy_range
+from aiogpu._runtime.jobs import Job, Ring, pinned_region
+from aiogpu._runtime.pool import View
+from aiogpu._runtime.staging import SMALL, Staging
+from aiogpu._runtime.task import error_of
+from aiogpu._scheduling.ledger import Lane
+from aiogpu._scheduling.ranges import Span
+from aiogpu._scheduling.work import DONE, PENDING, Command, Cost, Op
+
+if TYPE_CHECKING:
+    from aiogpu._runtime.engine import Engine
+
+
+class Transfers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._staging = Staging(engine.driver.staging)
+        self._cost = Cost(2e-6, known=True)
+        self.ring = Ring(engine.driver)
+
+    async def upload(self, view: View, array: np.ndarray, lane: Lane, fresh: bool) -> None:
+        engine, size = self._engine, view.end - view.start
+        pinned = self._pinned(array, view)
+        slot = self._staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        if slot is None:
+            if size:
+                await self._move(view, array, pinned, lane, False, fresh)
+            return
+        try:
+            self._stage(slot, view, array, into_array=False)
+            op = self._op(view, None, engine.backend.copy(slot, view.region), False)
+            extra = engine.queue(op, b"", lane, fresh=fresh).more()
+        except BaseException:
+            self._staging.give_back(slot)
+            raise
+        extra.kept = True
+        extra.callbacks[lambda _: self._staging.give_back(slot)] = None
+        if engine.must_yield():
+            await anyio.lowlevel.checkpoint()
+
+    async def download(self, view: View, array: np.ndarray, lane: Lane) -> None:
+        engine, size = self._engine, view.end - view.start
+        pinned = self._pinned(array, view)
+        slot = self._staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        if slot is None:
+            await (
+                self._move(view, array, pinned, lane, True, False)
+                if size
+                else anyio.lowlevel.checkpoint()
+            )
+            return
+        try:
+            op = self._op(view, None, engine.backend.copy(view.region, slot), True)
+            command = engine.queue(op, b"", lane)
+        except BaseException:
+            self._staging.give_back(slot)
+            raise
+        wanted, copied = True, False
+
+        def ended(command: Command) -> None:
+            nonlocal copied
+            # Here, not in the caller, since the device may close before the caller runs again.
+            if wanted and command.state == DONE and engine.stopped is None:
+                self._stage(slot, view, array, into_array=True)
+                copied = True
+            self._staging.give_back(slot)
+
+        command.when_ended(ended)
+        try:
+            await self._finish(command)
+        finally:
+            wanted = False
+        if not copied:
+            engine.check()
+
+    async def _move(
+        self,
+        view: View,
+        array: np.ndarray,
+        pinned: Span | None,
+        lane: Lane,
+        down: bool,
+        fresh: bool,
+    ) -> None:
+        engine = self._engine
+        if pinned is not None and view.region.size <= SMALL:
+            ends = (view.region, pinned_region(pinned))
+            step = engine.backend.copy(*(ends if down else ends[::-1]))
+            await self._finish(
+                engine.queue(self._op(view, pinned, step, down), b"", lane, fresh=fresh)
+            )
+            return
+        command = engine.queue(self._op(view, pinned, None, down), b"", lane, True, fresh)
+        job = Job(engine, self.ring, command, view, array, pinned, down)
+        try:
+            if not down and pinned is None and await job.set_aside_if_held():
+                return
+            await self._finish(command)
+        except BaseException:
+            job.cancel()
+            raise
+
+    async def _finish(self, command: Command) -> None:
+        engine = self._engine
+        try:
+            await engine.wait(command)
+        except BaseException:
+            if command.state == PENDING and not engine.forked:
+                engine.withdraw(command)
+            raise
+        if command.state != DONE:
+            raise error_of(engine, command)
+
+    def _op(self, view: View, pinned: Span | None, step: Any, down: bool) -> Op:
+        # Pinned memory only counts as read: that keeps it alive, and its contents are the user's.
+        held: tuple[Span, ...] = () if pinned is None else (pinned,)
+        if down:
+            return Op("read", step, (view, *held), (), self._cost)
+        return Op("write", step, held, (view,), self._cost, 0, True)
+
+    def _stage(self, slot: Region, view: View, array: np.ndarray, into_array: bool) -> None:
+        dtype = view.dtype
+        staged = np.ndarray(array.shape, dtype, self._staging.bytes, slot.offset)
+        if dtype.kind == "V":
+            copy_range(array, 0, staged.reshape(-1), into_array)
+        elif into_array:
+            array[...] = staged
+        else:
+            staged[...] = array
+
+    def _pinned(self, array: np.ndarray, view: View) -> Span | None:
+        pool = self._engine.pinned
+        if not pool.in_use or array.base is None or not array.flags.c_contiguous:
+            return None
+        return pool.find(array.ctypes.data, array.nbytes) if array.dtype == view.dtype else None

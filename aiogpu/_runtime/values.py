@@ -1,0 +1,120 @@
+"""Converts Python and NumPy values to a kernel's declared types. Nothing is reinterpreted."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aiogpu._languages.signature import Type
+
+CODES = {
+    "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q",
+    "f2": "e", "f4": "f", "f8": "d",
+}  # fmt: skip
+_INTEGERS = (int, np.integer, np.bool_)
+_NUMBERS = (*_INTEGERS, float, np.floating)
+
+
+class Misfit(Exception):
+    """Says how a value differs from its type. The caller adds the kernel and the argument."""
+
+
+def describe(value: Any) -> str:
+    if hasattr(value, "_view_on"):
+        return f"a buffer of {value.dtype}"
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array of {value.dtype} and shape {value.shape}"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an int of {value.bit_length()} bits"
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def scalar(value: Any, kind: Type) -> int | float:
+    if isinstance(value, np.ndarray) and not value.shape:
+        value = value[()]
+    is_float = kind.dtype[0] == "f"
+    if not isinstance(value, _NUMBERS if is_float else _INTEGERS):
+        cure = "; convert it with int()" if isinstance(value, _NUMBERS) else ""
+        raise Misfit(f"expects {kind.name}, got {describe(value)}{cure}")
+    try:
+        number = float(value) if is_float else int(value)
+        struct.pack("=" + CODES[kind.dtype], number)
+    except (struct.error, OverflowError):
+        raise Misfit(f"expects {kind.name}, and {describe(value)} is out of its range") from None
+    return number
+
+
+def pack(value: Any, kind: Type) -> bytes:
+    out = bytearray(kind.size)
+    _pack_into(out, 0, value, kind)
+    return bytes(out)
+
+
+def holds(dtype: np.dtype[Any], element: Type) -> bool:
+    """Whether a buffer of this dtype can stand for an array of this type."""
+    if element.kind in ("opaque", "struct") or element.dtype in ("i1", "u1"):
+        return True
+    if element.kind == "array":
+        assert element.element is not None
+        if dtype.kind == "V":
+            return dtype.itemsize == element.size and all(
+                holds(dtype[name].base, element.element) for name in dtype.names or ()
+            )
+        if dtype.kind == "c" and element.count % 2 == 0:
+            dtype = np.dtype(f"f{dtype.itemsize // 2}")
+        return holds(dtype, element.element)
+    kinds = "f" if element.dtype[0] == "f" else "iu"
+    return dtype.kind in kinds and dtype.itemsize == int(element.dtype[1:])
+
+
+def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
+    if kind.kind == "scalar":
+        struct.pack_into("=" + CODES[kind.dtype], out, offset, scalar(value, kind))
+    elif kind.kind == "array":
+        assert kind.element is not None
+        for index, item in enumerate(_items(value, kind)):
+            _pack_into(out, offset + index * kind.stride, item, kind.element)
+    elif kind.kind == "struct":
+        for member, item in zip(kind.members, _members(value, kind), strict=True):
+            try:
+                _pack_into(out, offset + member.offset, item, member.type)
+            except Misfit as misfit:
+                raise Misfit(f"member {member.name!r} {misfit}") from None
+    elif isinstance(value, bytes) and len(value) == kind.size > 0:
+        out[offset : offset + kind.size] = value
+    else:
+        cure = f"pass exactly {kind.size} bytes" if kind.size else "pass it in a buffer instead"
+        raise Misfit(f"has type {kind.name}, whose layout aiogpu can't tell; {cure}")
+
+
+def _items(value: Any, kind: Type) -> list[Any]:
+    items = None
+    if isinstance(value, np.ndarray) and not value.shape:
+        value = value[()]
+    if isinstance(value, complex | np.complexfloating):
+        items = [value.real, value.imag]
+    elif isinstance(value, np.void) and value.dtype.names:
+        items = [value[name] for name in value.dtype.names if not name.startswith("padding")]
+    elif isinstance(value, tuple | list | np.ndarray) and len(value) == kind.count:
+        items = list(value)
+    if items is None or len(items) != kind.count:
+        raise Misfit(f"expects {kind.name}, as a tuple of {kind.count}, got {describe(value)}")
+    return items
+
+
+def _members(value: Any, kind: Type) -> list[Any]:
+    names = [member.name for member in kind.members]
+    if isinstance(value, np.ndarray) and not value.shape:
+        value = value[()]
+    if isinstance(value, np.void) and value.dtype.names:
+        value = {name: value[name] for name in value.dtype.names}
+    if isinstance(value, Mapping):
+        if set(value) != set(names):
+            raise Misfit(f"expects {kind.name} with members {names}, got {list(value)}")
+        return [value[name] for name in names]
+    if isinstance(value, tuple | list) and len(value) == len(names):
+        return list(value)
+    raise Misfit(
+        f"expects {kind.name}, as a record, dict or tuple of {names}, got {describe(value)}"
+    )

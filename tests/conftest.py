@@ -1,0 +1,84 @@
+"""Real drivers, on every backend and loop. A missing driver fails the tests; it never skips them.
+
+AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than each backend's best.
+"""
+
+import os
+import re
+import sys
+import tempfile
+
+import pytest
+import structlog
+
+import aiogpu
+
+# Set before any driver is loaded. The layer prints its messages, and `validation` reads them.
+VALIDATING = os.environ.get("AIOGPU_TEST_VALIDATION", "1") != "0"
+if VALIDATING:
+    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+os.environ.pop("AIOGPU_DEVICE", None)
+
+_chosen = os.environ.get("AIOGPU_TEST_DEVICES", "opencl,vulkan").split(",")
+SELECTORS = {selector.partition(":")[0]: selector for selector in _chosen}
+LOOPS = [
+    pytest.param(("asyncio", {}), id="asyncio"),
+    pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop"),
+    pytest.param(("trio", {}), id="trio"),
+]
+
+
+def pytest_configure(config):
+    # One new cache for the whole run, which parallel runners and subprocesses inherit.
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="aiogpu-tests-", ignore_cleanup_errors=True)
+        os.environ["AIOGPU_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+@pytest.fixture(params=LOOPS)
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=list(SELECTORS))
+def selector(request):
+    return SELECTORS[request.param]
+
+
+@pytest.fixture
+async def gpu(selector, anyio_backend):
+    async with aiogpu.open(selector) as device:
+        yield device
+
+
+@pytest.fixture
+async def opencl_gpu(anyio_backend):
+    async with aiogpu.open(SELECTORS["opencl"]) as device:
+        yield device
+
+
+@pytest.fixture
+async def vulkan_gpu(anyio_backend):
+    async with aiogpu.open(SELECTORS["vulkan"]) as device:
+        yield device
+
+
+@pytest.fixture
+def logs():
+    """The events logged during the test, with the context that was bound."""
+    merge = [structlog.contextvars.merge_contextvars]
+    with structlog.testing.capture_logs(processors=merge) as events:
+        yield events
+    structlog.reset_defaults()
+
+
+@pytest.fixture(autouse=True)
+def validation(capfd):
+    """Any message from Vulkan's validation layer fails the test."""
+    yield
+    out, err = capfd.readouterr()
+    sys.stdout.write(out)
+    sys.stderr.write(err)
+    assert not re.findall(r"Validation (?:Error|Warning|Performance Warning).*", out + err)
