@@ -8,7 +8,8 @@ from aiogpu._errors import BuildError, BuildTimeoutError, Error
 from aiogpu._languages.diagnostics import format_diagnostic
 
 _SHOWN = 20
-_MESSAGE_START = re.compile(r"\n(?=\S[^\n]{0,500}?(?:rror|arning|RROR|ARNING):|error|warning)")
+# A quoted source line and its caret belong to the message above them.
+_MESSAGE_START = re.compile(r"\n(?!(?:.*+\n)?[ \t~|]*+\^[ \t~^]*+$)", re.M)
 
 
 def subject(file: str, names: Sequence[str] = ()) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,6 +21,7 @@ from aiogpu._languages.opencl import Plan, split
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import guess_language, strip_comments
 
+_INVISIBLE = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000]")  # as copied from web pages
 _UNDEFINED = re.compile(r"undefined reference to '(\w+)'")
 
 
@@ -41,7 +43,14 @@ def _explained(bundle: Bundle) -> Iterator[None]:
         language = guess_language(bundle.main.text) if bundle.guessed else None
         if language not in (None, "opencl"):
             raise UnsupportedError(wrong_language(str(language), "opencl")) from None
-        raise build_error(refusal.log, bundle.texts(), bundle.main.name) from None
+        error = build_error(refusal.log, bundle.texts(), bundle.main.name)
+        for each in error.diagnostics:
+            if each.severity == "error" and (found := _INVISIBLE.search(each.source_line or "")):
+                name = unicodedata.name(found[0]).lower()
+                hint = f"note: line {each.line} holds a {name}; replace it with a plain space"
+                error = BuildError(f"{error}\n{hint}", error.log, error.diagnostics)
+                break
+        raise error from None
 
 
 class OpenCLTasks:

@@ -22,7 +22,7 @@ FAULTY_BOOT = str(Path(__file__).with_name("faulty_boot.py"))
 REAL_BOOT = process._BOOT
 PATIENCE = 120
 
-_values = itertools.count(1)
+_values = itertools.count(os.getpid() % 200_000 * 10_000)  # parallel runners share a cache
 
 
 def fresh():

@@ -7,6 +7,7 @@ import pytest
 
 from aiogpu._backends.discovery import select
 from aiogpu._building.builder import Builder
+from aiogpu._building.failures import merge_logs
 from aiogpu._building.opencl_tasks import _definitions
 from aiogpu._building.request import Settings, Source
 from aiogpu._errors import BuildError, ClosedError, OutOfMemoryError, WithdrawnError
@@ -117,6 +118,20 @@ def test_linking_a_unit_that_was_withdrawn_fails(bench):
     hold.set()
     bench.builder.link([unit], Settings(), ear := Ear())
     assert isinstance(ear.wait().error, WithdrawnError)
+
+
+def test_a_compile_goes_on_while_a_link_needs_it(bench):
+    unit = bench.builder.compile(Source(store("opencl", fresh())), PATIENCE, muted := Ear())
+    bench.builder.link([unit], Settings(), ear := Ear())
+    unit.cancel()
+    assert ear.wait().error is None
+    assert list(ear.kernels) == ["store"]
+    assert muted.outcomes.empty()
+
+
+def test_logs_are_merged_message_by_message():
+    shared, own = "k.cl:1:2: warning: a\n  x;\n ^~", "k.cl:5:2: warning: b\n  x;\n ^~"
+    assert merge_logs([f"{shared}\ndone", "", f"{shared}\n{own}\ndone"]) == f"{shared}\ndone\n{own}"
 
 
 def test_which_functions_a_unit_offers():
