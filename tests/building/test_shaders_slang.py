@@ -10,7 +10,7 @@ from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.building import test_shaders_glsl
-from tests.languages.spirv_tools import from_words, to_words, validate
+from tests.languages.spirv_tools import validate
 
 KERNEL = '[shader("compute")] [numthreads(%s, 1, 1)] void %s(uint3 i : SV_DispatchThreadID'
 
@@ -33,13 +33,6 @@ def build(text, version=(1, 5), constants=None, **options):
     return read(code, constants)
 
 
-def validate_slang(code):
-    """An older validator does not know Slang as a source language, so call it unknown."""
-    words = to_words(code)
-    words[words.index(3 << 16 | 3) + 1] = 0
-    validate(from_words(words))
-
-
 @pytest.mark.parametrize("version", [(1, 3), (1, 6)])
 def test_kernels_keep_their_names_and_parameters(version):
     shader = build(
@@ -60,7 +53,7 @@ def test_kernels_keep_their_names_and_parameters(version):
     assert [(p.name, p.type.name) for p in fill.parameters] == [("y", "ivec2"), ("a", "ivec2")]
     assert (paint.unsupported, poke.unsupported) == ("it uses images", "it uses device addresses")
     assert (shader.repaired, shader.needs) == ((), set())
-    validate_slang(shader.code)
+    validate(shader.code)
 
 
 def test_unused_parameters_blocks_and_constants():

@@ -325,6 +325,12 @@ def test_shared_memory_counts_what_is_used_after_specialisation():
             "EXT_null_initializer",
             "zero_initialize_workgroup",
         ),
+        (
+            "buffer B { float x; }; shared float s",
+            "x = atomicAdd(s, 1) + atomicExchange(s, 2)",
+            "EXT_shader_atomic_float",
+            "float32_atomic_add float32_shared_atomic_add float32_shared_atomics",
+        ),
         ("buffer B { uvec2 x; }", "x = clock2x32ARB()", "ARB_shader_clock", "shader_clock"),
     ],
 )

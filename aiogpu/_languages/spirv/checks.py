@@ -33,7 +33,6 @@ _LANEWISE = {
 }
 _ANY_WIDTH = opcodes("109-115 194-196 205")
 _OTHER_CONSTANT_OPERATIONS = opcodes("79 81 82 124 169")
-_ATOMICS = opcodes("227-230 232-242 5614 5615 6035")
 # How many operands each instruction of GLSL.std.450 takes.
 _GLSL_OPERANDS = {
     **dict.fromkeys(range(1, 82), 1),
@@ -66,7 +65,7 @@ class _Checker:
         self.returns = 0  # the return type of the function at hand
         self.rules: dict[int, Callable[[Instruction], bool]] = {
             **dict.fromkeys(_LANEWISE, self.lanewise),
-            **dict.fromkeys(_ATOMICS, self.atomic),
+            **dict.fromkeys(grammar.ATOMICS, self.atomic),
             **dict.fromkeys(opcodes("41 42 48 49"), lambda i: self.kind(i.type) == _BOOL),
             **dict.fromkeys(opcodes("43 50"), self.number),
             **dict.fromkeys(opcodes("44 51 80"), self.composite),

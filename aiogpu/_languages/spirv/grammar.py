@@ -11,6 +11,7 @@ WORKGROUP_SIZE = 25  # built-in
 class Op(IntEnum):
     Nop = 0
     Undef = 1
+    Source = 3
     Name = 5
     MemberName = 6
     String = 7
@@ -214,6 +215,7 @@ SHAPES = {op: _split(shape) for shape, ops in _SHAPES.items() for op in opcodes(
 TYPES = opcodes("19-30 32 33")
 CONSTANTS = opcodes("41-44 46 48-52")
 TERMINATORS = opcodes("249-255 4416")
+ATOMICS = opcodes("227-230 232-242 5614 5615 6035")
 ARRAYS = frozenset({Op.TypeArray, Op.TypeRuntimeArray})
 EXTENDED = frozenset({Op.ExtInst, Op.ExtInstWithForwardRefs})
 ANNOTATIONS = opcodes("71-75 332 5632 5633")

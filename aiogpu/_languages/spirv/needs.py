@@ -1,6 +1,6 @@
 """The device features that a module needs, including those that no capability announces."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from aiogpu._languages.spirv import capabilities, grammar
 from aiogpu._languages.spirv.binary import Instruction
@@ -9,6 +9,7 @@ from aiogpu._languages.spirv.module import Module
 
 _SUBGROUP = grammar.opcodes("336-338 345-366")  # those that take a value of any type
 _PLAIN_ATOMICS = (Op.AtomicLoad, Op.AtomicStore, Op.AtomicExchange)
+_FLOAT_ADD = 6035
 _EXTENDED_TYPES = {(Op.TypeInt, 8), (Op.TypeInt, 16), (Op.TypeInt, 64), (Op.TypeFloat, 16)}
 
 
@@ -22,10 +23,8 @@ def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
             type = module.defined[type.words[1]] if type.op == Op.TypeVector else type
             if (type.op, *type.words[1:2]) in _EXTENDED_TYPES:
                 found.add("subgroup_extended_types")
-        elif op in _PLAIN_ATOMICS:
-            type = module.pointee(item.words[0 if op == Op.AtomicStore else 2])
-            if type.op == Op.TypeFloat:
-                found.add(f"float{type.words[1]}_atomics")
+        elif op in grammar.ATOMICS:
+            found.update(_atomic_needs(module, item))
         elif op in (Op.TypeInt, Op.TypeFloat):
             # glslang forgets the capability of a type that only a constant has.
             width = item.words[1]
@@ -40,3 +39,17 @@ def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
         elif op == Op.ExtInstImport and not item.text.startswith(("NonSemantic.", "GLSL.std.450")):
             found.add(f"instruction_set_{item.text}")
     return found
+
+
+def _atomic_needs(module: Module, atomic: Instruction) -> Iterator[str]:
+    """Vulkan offers atomics in shared memory apart from those in buffers."""
+    pointer = atomic.words[0 if atomic.op == Op.AtomicStore else 2]
+    type = module.pointee(pointer)
+    shared = "shared_" * (module.type_of(pointer).words[1] == Storage.Workgroup)
+    if type.op == Op.TypeInt:
+        if type.words[1] == 64:
+            yield f"int64_{shared}atomics"
+    elif atomic.op in _PLAIN_ATOMICS:
+        yield f"float{type.words[1]}_{shared}atomics"
+    elif atomic.op == _FLOAT_ADD:
+        yield f"float{type.words[1]}_{shared}atomic_add"

@@ -19,6 +19,7 @@ _REMOVABLE_EXTENSIONS = frozenset(
         "SPV_KHR_physical_storage_buffer",
     }
 )
+_LAST_KNOWN_LANGUAGE = 5  # HLSL
 _ON_ONE_ID = grammar.opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
 
 
@@ -37,9 +38,16 @@ def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
         or any(kernel.signature.unsupported for kernel in kernels)
         or not capabilities.REMOVABLE.isdisjoint(module.capabilities)
     ):
-        return list(_prune(module, kernels))
+        return list(map(_plain_source, _prune(module, kernels)))
     entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
-    return [entries.get(item.at, item) for item in module.instructions]
+    return [_plain_source(entries.get(item.at, item)) for item in module.instructions]
+
+
+def _plain_source(item: Instruction) -> Instruction:
+    """Older validation layers refuse a module from a language that they don't know, as Slang."""
+    if item.op == Op.Source and item.words[0] > _LAST_KNOWN_LANGUAGE:
+        return Instruction(Op.Source, (0, *item.words[1:]), item.at)
+    return item
 
 
 def _is_interface(module: Module, id: int) -> bool:
