@@ -1,0 +1,1 @@
+"""Services and pipelines, built on the public interface alone."""
