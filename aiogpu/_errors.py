@@ -1,7 +1,13 @@
 """Every error that aiogpu raises."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from aiogpu import _html
+
+_DIAGNOSTICS_SHOWN = 20
+_LINE_WIDTH = 160
 
 
 class Error(Exception):
@@ -23,6 +29,31 @@ class Diagnostic:
     severity: str = "error"
     source_line: str | None = None
 
+    def _repr_html_(self) -> str:
+        colour = {"error": _html.RED, "warning": _html.AMBER}.get(self.severity, _html.GREY)
+        place = ":".join(str(part) for part in (self.file, self.line, self.column) if part)
+        heading = (
+            f'<div style="margin:4px 0">{_html.badge(self.severity, colour)} '
+            f"{_html.escape(self.message)} {_html.note(place)}</div>"
+        )
+        line = self.source_line
+        if not line:
+            return heading
+        at = min((self.column or 1) - 1, len(line))
+        start = max(at - _LINE_WIDTH // 2, 0) if len(line) > _LINE_WIDTH else 0
+        before, rest = line[start:at], line[at : start + _LINE_WIDTH]
+        marked = ""
+        if self.column:
+            word = re.match(r"\w+|.?", rest)
+            width = word.end() if word else 0
+            marked = (
+                f'<span style="background:{colour}40;border-bottom:2px solid {colour}">'
+                f"{_html.escape(rest[:width] or ' ')}</span>"
+            )
+            rest = rest[width:]
+        number = _html.note(f"{self.line} │ ")
+        return heading + _html.block(number + _html.escape(before) + marked + _html.escape(rest))
+
 
 class BuildError(Error):
     """A program did not compile or link. `log` is the compiler's own output."""
@@ -31,6 +62,24 @@ class BuildError(Error):
         super().__init__(message)
         self.log = log
         self.diagnostics = tuple(diagnostics)
+
+    def _repr_html_(self) -> str:
+        headline = str(self).partition("\n")[0]
+        return _html.card("BuildError", headline, [], self._details_html(), colour=_html.RED)
+
+    def _details_html(self) -> str:
+        errors = [each for each in self.diagnostics if each.severity == "error"]
+        if not errors:
+            rest = str(self).partition("\n")[2] or self.log
+            return _html.block(_html.escape(rest, 20_000)) if rest else ""
+        few = len(self.diagnostics) <= _DIAGNOSTICS_SHOWN
+        shown = self.diagnostics if few else errors[:_DIAGNOSTICS_SHOWN]
+        parts = [each._repr_html_() for each in shown]
+        if not few:
+            parts.append(_html.note(f"{len(self.diagnostics) - len(shown)} more in `diagnostics`"))
+        if self.log:
+            parts.append(_html.folded("compiler log", _html.block(_html.escape(self.log, 20_000))))
+        return "".join(parts)
 
 
 class BuildTimeoutError(BuildError, TimeoutError):
