@@ -26,9 +26,14 @@ from aiogpu._runtime.opening import devices, open
 from aiogpu._runtime.program import Module, Program
 from aiogpu._runtime.stream import Gate, Stream
 from aiogpu._runtime.task import Task
+from aiogpu._runtime.trace import Trace
+from aiogpu._serving.batcher import Batcher
+from aiogpu._serving.pipeline import pipeline
+from aiogpu._serving.pool import Pool, open_pool
 
 __all__ = [
     "ArgumentError",
+    "Batcher",
     "Buffer",
     "BuildError",
     "BuildTimeoutError",
@@ -49,17 +54,28 @@ __all__ = [
     "Module",
     "OutOfMemoryError",
     "OverloadedError",
+    "Pool",
     "Program",
     "Slot",
     "Statistics",
     "Stream",
     "Task",
+    "Trace",
     "UnsupportedError",
     "WithdrawnError",
     "devices",
     "open",
+    "open_pool",
+    "pipeline",
 ]
 
 # Tracebacks show an error's public name, not the private module that it comes from.
 for _error in (Error, *Error.__subclasses__(), BuildTimeoutError):
     _error.__module__ = __name__
+
+
+def load_ipython_extension(ipython: object) -> None:
+    """IPython calls this for `%load_ext aiogpu`."""
+    from aiogpu._notebook import magics
+
+    magics.register(ipython)

@@ -59,6 +59,7 @@ class Garbage:
     def __init__(self) -> None:
         self.releases: deque[Callable[[], object]] = deque()
         self.wake: Callable[[], object] = lambda: None
+        self.held = False  # work was given up on, and may still be using any of it
 
     def add(self, release: Callable[[], object]) -> None:
         self.releases.append(release)
@@ -66,7 +67,7 @@ class Garbage:
 
     def collect(self) -> None:
         """Blocking, and only ever on one thread."""
-        while self.releases:
+        while self.releases and not self.held:
             self.releases.popleft()()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._errors import ArgumentError, ClosedError
-from aiogpu._runtime import hosts
+from aiogpu._runtime import display, hosts
 from aiogpu._runtime.calls import Call, record, refuse_slots
 from aiogpu._runtime.pool import Lease, View
 from aiogpu._runtime.task import Task
@@ -148,6 +148,9 @@ class Buffer:
         view = self._span
         state = " released" if view is None else " readonly" if view.readonly else ""
         return f"<aiogpu.Buffer {self._shape} {self._dtype}{state} on {self._engine.info.name}>"
+
+    def _repr_html_(self) -> str:
+        return display.buffer_html(self)
 
     def _view(self) -> View:
         if self._span is None:

@@ -1,5 +1,7 @@
 """Closing a device: as leaving a stream, but never waiting for ever."""
 
+import weakref
+
 import anyio
 
 from aiogpu._errors import DeviceLostError
@@ -17,7 +19,7 @@ async def close(engine: Engine, patience: float, wait: bool) -> None:
         if wait and engine.stopped is None:
             stuck = not await _finish(engine, patience)
     finally:
-        _shut_down(engine, stuck, freed)
+        _shut_down(engine, 0 if stuck else patience, freed)
         unseen = engine.default.unseen()[:1] if wait else []
         for _, failure in unseen:
             failure.mark_seen(engine.default, engine.scheduler.seq)
@@ -45,9 +47,9 @@ async def _finish(engine: Engine, patience: float) -> bool:
     return True
 
 
-def _shut_down(engine: Engine, stuck: bool, freed: Callbacks) -> None:
+def _shut_down(engine: Engine, patience: float, freed: Callbacks) -> None:
     scheduler = engine.scheduler
-    if stuck:
+    if not patience:
         logger().error(
             "closing gave up on work that did not end",
             device=engine.info.name,
@@ -58,8 +60,16 @@ def _shut_down(engine: Engine, stuck: bool, freed: Callbacks) -> None:
     for command in pending:
         command.failure = None
     scheduler.end(pending, WITHDRAWN)
-    if stuck:
-        engine.fail_all(DeviceLostError("the device was closed, as its work did not end in time"))
+    alive = weakref.ref(engine)  # a timer must not keep a closed device
+
+    def give_up() -> None:
+        if (left := alive()) is not None and left.scheduler.ledger.commands:
+            left.fail_all(DeviceLostError("the device was closed, as its work did not end in time"))
+
+    if not patience:
+        give_up()
+    elif scheduler.ledger.commands:
+        engine.loop.later(patience, give_up)
 
     def at_rest() -> None:
         while engine.completion.flights:

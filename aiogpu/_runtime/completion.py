@@ -34,7 +34,9 @@ class Observer(Protocol):
     def transferred(self, command: Command, started: float, ended: float, size: int) -> None:
         """A large transfer, which runs outside any batch."""
 
-    def built(self, name: str, started: float, ended: float, status: str, cached: bool) -> None: ...
+    def built(
+        self, name: str, started: float, ended: float, status: str, cached: bool, kernels: list[str]
+    ) -> None: ...
 
 
 class Flight:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._errors import ArgumentError
-from aiogpu._runtime import hosts, sources
+from aiogpu._runtime import display, hosts, sources
 from aiogpu._runtime.buffer import Buffer, allocate, fill_op
 from aiogpu._runtime.closing import close
 from aiogpu._runtime.driver import Driver
@@ -27,6 +28,7 @@ from aiogpu._runtime.pool import Lease
 from aiogpu._runtime.program import Build, Module, Program
 from aiogpu._runtime.stream import Stream
 from aiogpu._runtime.task import Task
+from aiogpu._runtime.trace import Trace
 
 Shape = int | tuple[int, ...]
 Path = str | os.PathLike[str]
@@ -178,6 +180,11 @@ class Device:
         self._engine.check()
         return Graph(self._engine, native)
 
+    def trace(self) -> Trace:
+        """A trace, for `async with`: host and device timings of all the work queued inside."""
+        self._engine.check()
+        return Trace(self._engine)
+
     def fence(self) -> Task:
         """Ends when all work queued so far has ended. It raises only `DeviceLostError`."""
         engine = self._engine
@@ -231,6 +238,9 @@ class Device:
         )
         return f"<aiogpu.Device {self.info.name} ({self.backend}{state})>"
 
+    def _repr_html_(self) -> str:
+        return display.device_html(self)
+
     async def _close(self, wait: bool) -> None:
         if self._unclosed.alive:
             self._engine.check_loop()
@@ -260,7 +270,8 @@ class _PinnedMemory:
 
 def _abandon(driver: Driver, name: str) -> None:
     if driver.pid == os.getpid():
-        driver.shut_down()
+        if threading.main_thread().is_alive():  # at exit, the driver looks after itself
+            driver.shut_down()
         warnings.warn(
             f"unclosed aiogpu device {name!r}; use `async with`, or `await gpu.aclose()`",
             ResourceWarning,

@@ -72,6 +72,7 @@ class Driver:
         self.stopping = threading.Event()
         self.stopped = threading.Event()  # idle, and all freed but pinned arrays still in use
         self.pid = os.getpid()
+        self.exiting = False
         self._pins = 0
         self._may_close = False
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -114,7 +115,12 @@ class Driver:
                 threads.stop()
             for threads in (self.waiter, self.allocator, self.copiers):
                 threads.join()
-            self.backend.finish()
+            try:
+                self.backend.finish()
+            except Error:
+                self.backend.finish()  # if it fails again, all is leaked
+            if self.exiting:
+                return  # a loop on a daemon thread may still be using it
             for allocation in list(self._allocations):
                 if not allocation.address:
                     self._free(allocation)
@@ -132,6 +138,7 @@ class Driver:
             self._pins = -1
             self.backend.garbage.wake = lambda: None
             self.releaser.stop()
+            self.backend.garbage.held = False
             self.backend.garbage.collect()
             for allocation in list(self._allocations):
                 self._free(allocation)
@@ -148,6 +155,7 @@ def _stop_all() -> None:
     """A driver whose threads are at work when C's exit handlers run may crash."""
     drivers = [driver for driver in _live if driver.pid == os.getpid()]
     for driver in drivers:
+        driver.exiting = True
         driver.shut_down()
     deadline = time.monotonic() + _EXIT_SECONDS
     for driver in drivers:

@@ -89,7 +89,7 @@ class Engine:
         self._drained: Callbacks = {}
         self._streak_lane: Lane | None = None
         self._streak = 0
-        self._paced: object = None
+        self._paced = 0
         self._paces = 0
         _engines.add(self)
         interrupts.protect_on_trio(Engine.run, Engine.queue, Engine.withdraw, Engine.collect)
@@ -107,6 +107,9 @@ class Engine:
                 "this device belongs to the event loop that opened it, and this call comes from "
                 "another thread or loop. Hand the work to that loop, or open a device on this one"
             )
+
+    def usable(self) -> bool:
+        return self.stopped is None and not self.forked and self._running() is self._token
 
     def check(self) -> None:
         if self.stopped is not None:
@@ -191,6 +194,8 @@ class Engine:
         self.wake()
 
     def withdraw(self, command: Command) -> bool:
+        if not self.usable():
+            return False  # such as from a coroutine that is being collected
         self.wake()
         return self.scheduler.withdraw(command)
 
@@ -214,11 +219,23 @@ class Engine:
         else:
             await anyio.lowlevel.checkpoint()
 
+    async def wait_for(self, callbacks: Callbacks) -> None:
+        """Waits until the callbacks are called, or the device closes or is lost."""
+
+        def stop(_: object) -> None:
+            call_all(callbacks)
+
+        self.on_stop[stop] = None
+        try:
+            await self.loop.wait(callbacks)
+        finally:
+            self.on_stop.pop(stop, None)
+
     def must_yield(self) -> bool:
         """Calls that finish at once don't suspend, so that a request's work stays in one batch.
         This keeps a long run of them from starving the loop, or from ignoring a cancellation."""
-        task = self.loop.current_task()
-        if task is not self._paced:
+        task = id(self.loop.current_task())
+        if task != self._paced:
             self._paced, self._paces = task, 0
         self._paces += 1
         return not self._paces % _PACE
@@ -262,9 +279,14 @@ class Engine:
             self.collect()
 
     def _turn(self) -> None:
-        self._streak_lane = self._paced = None
+        self._streak_lane, self._paced = None, 0
         more = self._pump()
-        if not more and self.stopped is None and self.completion.flights:
+        if (
+            not more
+            and self.stopped is None
+            and self.completion.flights
+            and not self.driver.exiting
+        ):
             more = self.completion.keep_polling(self._woken)
         if more and self.stopped is None:
             self.loop.soon(self._turn)
@@ -282,7 +304,7 @@ class Engine:
 
     def _pump(self) -> bool:
         """Does what can be done now, for a short while. True if there is more."""
-        if self._pumping or self.stopped is not None:
+        if self._pumping or self.stopped is not None or self.driver.exiting:
             return False
         self._pumping = True
         scheduler, completion, chores = self.scheduler, self.completion, self.chores
@@ -336,6 +358,7 @@ class Engine:
         self.fail_all(error)
 
     def fail_all(self, error: Error) -> None:
+        self.backend.garbage.held = not self.driver.stopped.is_set()
         failure = Failure(error)
         failure.logged = True
         scheduler = self.scheduler

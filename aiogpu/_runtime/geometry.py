@@ -111,5 +111,5 @@ def _sizes(value: Any, what: str) -> tuple[int, ...]:
 
 
 def _triple(sizes: Any) -> Triple:
-    x, y, z, *_ = *sizes, 1, 1
+    x, y, z = [*sizes, 1, 1][:3]
     return x, y, z

@@ -74,7 +74,7 @@ def check_match(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any],
         )
     if array.shape != shape:
         raise ArgumentError(
-            f"{name} has shape {array.shape} but the buffer has {shape}; reshape or slice one of them"
+            f"{name} has shape {array.shape} but the buffer has {shape}; reshape or slice one"
         )
 
 

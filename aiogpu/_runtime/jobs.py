@@ -33,7 +33,18 @@ class Ring:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._local = threading.local()
+        self._lost: DeviceLostError | None = None
         self.busy = 0  # transfers under way
+
+    def transfer(self, source: Region, target: Region) -> None:
+        # After a failed wait, the last copy may still be using this thread's piece.
+        if self._lost is not None:
+            raise DeviceLostError(*self._lost.args) from self._lost.__cause__
+        try:
+            self._driver.backend.transfer(source, target)
+        except DeviceLostError as error:
+            self._lost = error
+            raise
 
     def piece(self) -> tuple[Allocation, np.ndarray]:
         if not hasattr(self._local, "piece"):
@@ -140,7 +151,7 @@ class Job:
     def _move_pinned(self, index: int) -> None:
         assert self._pinned is not None
         ends = (self._view.region, pinned_region(self._pinned))
-        self._engine.backend.transfer(*(ends if self._down else ends[::-1]))
+        self._ring.transfer(*(ends if self._down else ends[::-1]))
 
     def _move_piece(self, index: int) -> None:
         whole, dtype = self._view.region, self._view.dtype
@@ -153,10 +164,10 @@ class Job:
         )
         flat = memory[:size].view(dtype)
         if self._down:
-            self._engine.backend.transfer(device, host)
+            self._ring.transfer(device, host)
             self._pieces.copy(start // dtype.itemsize, flat, into_array=True)
         elif self._pieces.copy(start // dtype.itemsize, flat, into_array=False):
-            self._engine.backend.transfer(host, device)
+            self._ring.transfer(host, device)
 
     def _done(self, error: Error | None) -> None:
         command, engine = self._command, self._engine

@@ -1,6 +1,8 @@
 """Listing and opening devices. Drivers take long to load, so it happens on a thread."""
 
 import os
+import threading
+import weakref
 from collections.abc import Generator
 from types import TracebackType
 from typing import Any
@@ -13,6 +15,16 @@ from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.loop import current_loop, in_thread
 from aiogpu._runtime.sources import check_seconds
+
+_open: weakref.WeakKeyDictionary[Device, None] = weakref.WeakKeyDictionary()
+_open_lock = threading.Lock()
+
+
+def open_devices() -> list[Device]:
+    """The working devices of the current loop."""
+    with _open_lock:
+        everywhere = list(_open)
+    return [device for device in everywhere if device._engine.usable()]
 
 
 async def devices() -> list[DeviceInfo]:
@@ -90,4 +102,7 @@ class Opening:
 
         info, driver = await in_thread(load, lambda opened: opened[1].shut_down())
         engine = Engine(current_loop(), driver, info, self._memory_limit, self._max_queued)
-        return Device(engine, self._close_timeout)
+        device = Device(engine, self._close_timeout)
+        with _open_lock:
+            _open[device] = None
+        return device

@@ -6,6 +6,7 @@ already: it costs one call of a generated function and one dictionary lookup.
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -160,6 +161,15 @@ class Plan:
                 "or use `buffer.view(dtype)` to pass the same bytes"
             )
         size = view.region.size
+        row = math.prod(arg.shape[1:]) * view.dtype.itemsize
+        if (
+            values.is_padded(wanted)
+            and (row if len(arg.shape) > 1 or wanted.dtype else size) % wanted.size
+        ):
+            raise Misfit(
+                f"expects {wanted.name} padded to {wanted.size} bytes each, got {view.dtype} of "
+                f"shape {arg.shape}; pad the last axis"
+            )
         if view.start % limits.alignment and size:
             raise Misfit(
                 f"starts at byte {view.start} of its buffer, off this device's alignment of "

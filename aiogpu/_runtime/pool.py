@@ -167,7 +167,7 @@ class Pool:
                 await self._wait(released)
             elif self.returning:
                 await self._wait(self._returned)
-            else:
+            elif not self._free.get(self._capacity(size)):
                 raise order.error
         self._trim_excess()
         return lease
@@ -222,17 +222,8 @@ class Pool:
         return min(max(-(-size // step), 1) * step, self._largest)
 
     async def _wait(self, callbacks: Callbacks) -> None:
-        engine = self.engine
-
-        def stop(_: object) -> None:
-            call_all(callbacks)
-
-        engine.on_stop[stop] = None
-        try:
-            await engine.loop.wait(callbacks)
-        finally:
-            engine.on_stop.pop(stop, None)
-        engine.check()
+        await self.engine.wait_for(callbacks)
+        self.engine.check()
 
     def _order(self, capacity: int) -> _Order:
         order = self._orders.get(capacity)
@@ -268,6 +259,9 @@ class Pool:
                         )
                         break
                     size = 1
+                except Exception as bug:
+                    order.error = Error(f"an allocation failed: {bug!r}")
+                    break
             engine.loop.from_thread(self._receive, capacity, order, made)
 
         if engine.stopped is None:

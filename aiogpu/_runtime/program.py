@@ -14,6 +14,7 @@ import anyio.lowlevel
 from aiogpu._building.request import Listener, Outcome
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, WithdrawnError
 from aiogpu._log import logger
+from aiogpu._runtime import display
 from aiogpu._runtime.calls import Call
 from aiogpu._runtime.kernel import Kernel
 from aiogpu._runtime.loop import Callbacks, call_all
@@ -106,11 +107,13 @@ class Build:
         engine.check_loop()
         await anyio.lowlevel.checkpoint()
         while self._must_wait(kernel):
-            await engine.loop.wait(self.callbacks)
+            await engine.wait_for(self.callbacks)
         if error := self.error_of(kernel):
-            if not isinstance(error, _NoSuchKernelError):
-                self.failure_of(error).seen_until = engine.scheduler.seq
-            raise error.with_traceback(None)
+            if isinstance(error, _NoSuchKernelError):
+                raise error
+            failure = self.failure_of(error)
+            failure.seen_until = engine.scheduler.seq
+            raise failure.first().with_traceback(None)
 
     def withdraw(self) -> bool:
         self.engine.check_loop()
@@ -188,7 +191,14 @@ class Build:
         engine.cache_hits += error is None and outcome.cached
         engine.on_stop.pop(self._abort, None)
         for observer in engine.completion.observers:
-            observer.built(self.name, self._began, perf_counter(), self.status, outcome.cached)
+            observer.built(
+                self.name,
+                self._began,
+                perf_counter(),
+                self.status,
+                outcome.cached,
+                list(self.loaded_plans),
+            )
         self._context.copy().run(self._log, outcome)
         if isinstance(error, DeviceLostError):
             engine.lose(error)
@@ -295,3 +305,6 @@ class Program(_Future):
     def __repr__(self) -> str:
         names = ", ".join(self._build.loaded_plans)
         return f"<aiogpu.Program {self._build.name} ({self.status}){': ' * bool(names)}{names}>"
+
+    def _repr_html_(self) -> str:
+        return display.program_html(self)

@@ -71,7 +71,7 @@ def make_options(options: Any) -> tuple[str, ...]:
         words = shlex.split(options) if isinstance(options, str) else options
     except ValueError as error:
         raise ArgumentError(f"`options` can't be split into words: {error}") from None
-    listed = tuple(words) if isinstance(words, Iterable) else (None,)
+    listed: tuple[Any, ...] = tuple(words) if isinstance(words, Iterable) else (None,)
     if not all(isinstance(word, str) and "\0" not in word for word in listed):
         raise ArgumentError(f"`options` is a list of strings, not {options!r}")
     return listed

@@ -45,4 +45,4 @@ class Staging:
 def bytes_of(allocation: Allocation) -> np.ndarray:
     """Host memory as an array, which must not be used once the device has closed."""
     raw = (ctypes.c_uint8 * allocation.size).from_address(allocation.address)
-    return np.frombuffer(raw, np.uint8)
+    return np.frombuffer(memoryview(raw), np.uint8)

@@ -68,6 +68,13 @@ def holds(dtype: np.dtype[Any], element: Type) -> bool:
     return dtype.kind in kinds and dtype.itemsize == int(element.dtype[1:])
 
 
+def is_padded(element: Type) -> bool:
+    """Whether an array of these has gaps, as one of `float3` or a std140 one of `float` has."""
+    if element.kind == "array" and element.element is not None and element.element.dtype:
+        return element.count * element.element.size < element.size
+    return element.kind == "scalar" and int(element.dtype[1:]) < element.size
+
+
 def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
     if kind.kind == "scalar":
         struct.pack_into("=" + CODES[kind.dtype], out, offset, scalar(value, kind))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
@@ -85,10 +86,11 @@ class _FailedBuildError(DependencyError, BuildError):
 class Failure:
     """A first error, shared by all the work that fails because of it."""
 
-    __slots__ = ("context", "error", "logged", "origin", "seen", "seen_until")
+    __slots__ = ("_raised", "context", "error", "logged", "origin", "seen", "seen_until")
 
     def __init__(self, error: Error, command: Command | None = None) -> None:
-        self.error = error
+        self.error = _bare(error)
+        self._raised: Callable[[], Error | None] = lambda: None
         self.origin = (command.lane.key, command.seq) if command else None
         self.context = command.extra.context if command and command.extra else None
         # The last command whose failure somebody has been told of: by lane, and in any lane.
@@ -96,9 +98,18 @@ class Failure:
         self.seen_until = 0
         self.logged = False
 
+    def first(self) -> Error:
+        """The error to raise: the same object for as long as anybody holds it.
+
+        It isn't kept here, since its traceback would keep its catcher's buffers alive.
+        """
+        error = self._raised() or _bare(self.error)
+        self._raised = weakref.ref(error)
+        return error
+
     def error_of(self, lane: Lane, seq: int) -> Error:
         """What the command at this place raises."""
-        first = self.error
+        first = self.first()
         if self.origin == (lane.key, seq) or isinstance(first, DeviceLostError):
             return first.with_traceback(None)
         error: Error
@@ -122,6 +133,14 @@ class Failure:
 
     def is_seen(self, lane: Lane, seq: int) -> bool:
         return seq <= max(self.seen.get(lane.key, 0), self.seen_until)
+
+
+def _bare(error: Error) -> Error:
+    twin = type(error).__new__(type(error))
+    twin.args = error.args
+    twin.__dict__.update(error.__dict__)
+    twin.__cause__ = error.__cause__
+    return twin
 
 
 class Command:

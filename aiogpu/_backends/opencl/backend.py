@@ -26,7 +26,7 @@ class Ticket:
 
     def __init__(self, event: c_void_p, timed: list[c_void_p]) -> None:
         self.event = event
-        self.timed = timed  # while tracing, the event of each command
+        self.timed = timed  # while tracing, each command's first event (if it has two) and last
 
 
 class OpenCLBackend:
@@ -102,9 +102,7 @@ class OpenCLBackend:
             # The queue is in order, so levels need no barriers.
             for command in commands:
                 if timed:
-                    own = c_void_p()
-                    command.op.step.enqueue(queue, command.data, byref(own))
-                    self._timed.append(own)
+                    self._enqueue_timed(queue, command)
                 else:
                     out = byref(event) if command is last else None
                     command.op.step.enqueue(queue, command.data, out)
@@ -143,16 +141,16 @@ class OpenCLBackend:
             return value.value * 1e-9
 
         return [
-            (read(event, api.PROFILING_COMMAND_START), read(event, api.PROFILING_COMMAND_END))
-            for event in ticket.timed
+            (
+                read(first or last, api.PROFILING_COMMAND_START),
+                read(last, api.PROFILING_COMMAND_END),
+            )
+            for first, last in zip(ticket.timed[::2], ticket.timed[1::2], strict=True)
         ]
 
     def recycle(self, ticket: Ticket) -> None:
         del self._events[ticket]
-        release = self.context.quick.clReleaseEvent  # of an ended command, so it can't wait
-        release(ticket.event)
-        for event in ticket.timed:
-            release(event)
+        self._release([ticket.event, *ticket.timed])  # their commands have ended, so it can't wait
 
     def transfer(self, source: Region, target: Region) -> None:
         context, event = self.context, c_void_p()
@@ -167,14 +165,29 @@ class OpenCLBackend:
 
     def finish(self) -> None:
         for queue in self.context.queues:
-            self.context.blocking.clFinish(queue)  # fails only where nothing runs any more
+            # Any other failure means that nothing runs there any more.
+            if self.context.blocking.clFinish(queue) == api.OUT_OF_HOST_MEMORY:
+                raise lost(api.OUT_OF_HOST_MEMORY, "closing it")
 
     def close(self) -> None:
         for ticket in list(self._events):
             self.recycle(ticket)
-        for event in self._timed:
-            self.context.quick.clReleaseEvent(event)
+        self._release(self._timed)
         self.context.close()
+
+    def _enqueue_timed(self, queue: c_void_p, command: Command) -> None:
+        step, first, last = command.op.step, c_void_p(), c_void_p()
+        extra = (byref(first),) if type(step) is steps.Series else ()
+        try:
+            step.enqueue(queue, command.data, byref(last), *extra)
+        except Error:
+            self._release([first])
+            raise
+        self._timed += (first, last)
+
+    def _release(self, events: list[c_void_p]) -> None:
+        for event in filter(None, events):
+            self.context.quick.clReleaseEvent(event)
 
     def _has_ended(self, event: c_void_p) -> bool:
         state = c_int32()

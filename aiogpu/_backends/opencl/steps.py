@@ -71,9 +71,11 @@ class Series:
     def __init__(self, steps: list[tuple[Any, bytes]]) -> None:
         self.steps = steps
 
-    def enqueue(self, queue: c_void_p, data: bytes, event: Any) -> None:
+    def enqueue(self, queue: c_void_p, data: bytes, event: Any, first: Any = None) -> None:
+        """With more than one step, the first gets the event `first`, for timing."""
         for step, own in self.steps[:-1]:
-            step.enqueue(queue, own, None)
+            step.enqueue(queue, own, first)
+            first = None
         step, own = self.steps[-1]
         step.enqueue(queue, own, event)
 

@@ -1,5 +1,6 @@
 """Submits batches to a Vulkan device: one command buffer and one fence for each."""
 
+import contextlib
 import ctypes
 import threading
 from collections.abc import Generator, Mapping, Sequence
@@ -151,14 +152,20 @@ class VulkanBackend:
         recorder.spare_fences.append(ticket.fence)
 
     def finish(self) -> None:
-        result = self.context.blocking.vkDeviceWaitIdle(self.context.device)
+        context = self.context
+        with contextlib.ExitStack() as locks:
+            for queue in {context.queue, context.upload_queue, context.download_queue}:
+                locks.enter_context(queue.lock)
+            result = context.blocking.vkDeviceWaitIdle(context.device)
         if result != vk.VK_ERROR_DEVICE_LOST:  # a lost device is as idle as it will ever be
             self._check_wait(result)
 
     def close(self) -> None:
         self._kept.clear()
-        for owner in (*self._recorders, *self._timestamps):
-            owner.close()
+        for recorder in self._recorders:
+            recorder.close()
+        for timestamps in self._timestamps:
+            timestamps.close()
         self.context.close()
 
     def _recall(self, commands: Sequence[Command]) -> list[Recording]:

@@ -1,0 +1,86 @@
+"""Timing tools that all the benchmarks share."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+Work = Callable[[], Awaitable[Any]]
+
+
+@dataclass
+class Row:
+    """One line of the table. `value` is ours over the peer's, or ours alone if there is none."""
+
+    backend: str
+    work: str
+    ours: float
+    unit: str
+    peer: str = ""
+    theirs: float | None = None
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def value(self) -> float:
+        return self.ours if self.theirs is None else self.ours / self.theirs
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return None if self.at_least is None else self.value >= self.at_least
+
+    def cells(self) -> list[str]:
+        peer = "" if self.theirs is None else f"{self.peer}: {figure(self.theirs)}"
+        ratio = "" if self.theirs is None else f"{self.value:.2f}"
+        target = ""
+        if self.met is not None:
+            bound = f"≥ {self.at_least:g}" if self.at_most is None else f"≤ {self.at_most:g}"
+            target = f"{bound}, {'met' if self.met else 'MISSED'}"
+        return [self.backend, self.work, f"{figure(self.ours)} {self.unit}", peer, ratio, target]
+
+
+def figure(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+
+
+async def interleave(rounds: int, each: int = 1, /, **contenders: Work) -> dict[str, float]:
+    """Each contender's median seconds. They take turns, `each` runs at a time, after a warm-up."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for round_ in range(-2, rounds):
+        for name, work in contenders.items():
+            for _ in range(each):
+                start = time.perf_counter()
+                await work()
+                if round_ >= 0:
+                    samples[name].append(time.perf_counter() - start)
+            await asyncio.sleep(0)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+class Heartbeat:
+    """Sleeps a millisecond at a time, and notes the longest that the loop took to come back."""
+
+    async def __aenter__(self) -> "Heartbeat":
+        self.worst = 0.0
+        self.restart()
+        self._task = asyncio.create_task(self._beat())
+        await asyncio.sleep(0)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.sleep(0.003)  # so that it sees a stall at the very end
+        self._task.cancel()
+
+    def restart(self) -> None:
+        """Leaves out the caller's own time since the last beat."""
+        self._last = time.perf_counter()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(0.001)
+            self.worst = max(self.worst, time.perf_counter() - self._last)
+            self.restart()

@@ -1,0 +1,214 @@
+"""The other ways to drive the same device, each set up once, as its best user would."""
+
+import asyncio
+import threading
+from typing import Any
+
+import numpy as np
+
+import aiogpu
+from aiogpu._backends.opencl.devices import find
+from aiogpu._backends.opencl.loader import import_pyopencl
+from benchmarks.workloads import CUDA, OPENCL, REQUEST, WGSL, N, check
+
+
+class PyOpenCL:
+    def __init__(self, info: aiogpu.DeviceInfo) -> None:
+        self.cl = cl = import_pyopencl()
+        self.context = cl.Context([find(info._target)])
+        self.queue = cl.CommandQueue(self.context)
+        self._program = cl.Program(self.context, OPENCL).build()
+        self.kernel = self._kernel()
+        self._x, self._y = self.buffer(np.ones(N, "f4")), self.buffer(np.zeros(N, "f4"))
+        self._bound = self._kernel()
+        self._bound.set_args(self._x, self._y, 1.0)
+        self._count = 0
+        self._local = threading.local()
+
+    def buffer(self, host: np.ndarray) -> Any:
+        flags = self.cl.mem_flags
+        return self.cl.Buffer(self.context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=host)
+
+    def pinned(self, size: int) -> np.ndarray:
+        cl = self.cl
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self.queue, buffer, flags, 0, size, "u1")[0]
+
+    async def chain(self, count: int) -> None:
+        kernel, queue, x, y = self.kernel, self.queue, self._x, self._y
+        for _ in range(count):
+            kernel(queue, (N,), None, x, y, 1.0)
+        queue.finish()
+        self._count += count
+
+    async def chain_with_arguments_set_once(self, count: int) -> None:
+        enqueue, queue, kernel = self.cl.enqueue_nd_range_kernel, self.queue, self._bound
+        for _ in range(count):
+            enqueue(queue, kernel, (N,), None)
+        queue.finish()
+        self._count += count
+
+    async def one(self) -> None:
+        event = self.kernel(self.queue, (N,), None, self._x, self._y, 1.0)
+        await asyncio.to_thread(event.wait)
+        self._count += 1
+
+    def verify(self) -> None:
+        y = np.empty(N, "f4")
+        self.cl.enqueue_copy(self.queue, y, self._y)
+        check(y, self._count)
+
+    def client(self, whole_request_in_thread: bool) -> Any:
+        x, y = self.buffer(np.zeros(REQUEST, "f4")), self.buffer(np.zeros(REQUEST, "f4"))
+        copy = self.cl.enqueue_copy
+
+        def enqueue(queue: Any, kernel: Any, host: np.ndarray, out: np.ndarray) -> list[Any]:
+            upload = copy(queue, x, host, is_blocking=False)
+            for _ in range(3):
+                kernel(queue, (REQUEST,), None, x, y, 1.0)
+            return [upload, copy(queue, out, y, is_blocking=False)]
+
+        def in_thread(host: np.ndarray, out: np.ndarray) -> None:
+            if not hasattr(self._local, "own"):
+                self._local.own = (self.cl.CommandQueue(self.context), self._kernel())
+            enqueue(*self._local.own, host, out)[-1].wait()
+
+        async def request(host: np.ndarray) -> np.ndarray:
+            out = np.empty(REQUEST, "f4")
+            if whole_request_in_thread:
+                await asyncio.to_thread(in_thread, host, out)
+            else:
+                events = enqueue(self.queue, self.kernel, host, out)
+                await asyncio.to_thread(events[-1].wait)
+            return out
+
+        return request
+
+    def _kernel(self) -> Any:
+        kernel = self.cl.Kernel(self._program, "axpy")
+        kernel.set_scalar_arg_dtypes([None, None, np.float32])
+        return kernel
+
+
+class Wgpu:
+    def __init__(self, info: aiogpu.DeviceInfo) -> None:
+        import wgpu
+
+        adapter = next(
+            adapter
+            for adapter in wgpu.gpu.enumerate_adapters_sync()
+            if adapter.info["backend_type"] == "Vulkan" and adapter.info["device"] == info.name
+        )
+        self._device = device = adapter.request_device_sync()
+        module = device.create_shader_module(code=WGSL)
+        self._pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
+        self._x, self._y, self._group = self._arguments(N)
+        device.queue.write_buffer(self._x, 0, np.ones(N, "f4"))
+        self._count = 0
+
+    async def chain(self, count: int, rebind: bool = False) -> None:
+        encoder = self._encode(self._group, N, count, rebind)
+        self._device.queue.submit([encoder.finish()])
+        await self._device.queue.on_submitted_work_done_async()
+        self._count += count
+
+    def verify(self) -> None:
+        check(np.frombuffer(self._device.queue.read_buffer(self._y), "f4"), self._count)
+
+    def client(self) -> Any:
+        device, size = self._device, 4 * REQUEST
+        x, y, group = self._arguments(REQUEST)
+        readback = device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
+
+        async def request(host: np.ndarray) -> np.ndarray:
+            device.queue.write_buffer(x, 0, host)
+            encoder = self._encode(group, REQUEST, 3, False)
+            encoder.copy_buffer_to_buffer(y, 0, readback, 0, size)
+            device.queue.submit([encoder.finish()])
+            await readback.map_async("READ_NOSYNC")
+            out = np.frombuffer(readback.read_mapped(), "f4")
+            readback.unmap()
+            return out
+
+        return request
+
+    def _arguments(self, size: int) -> tuple[Any, Any, Any]:
+        usage = "STORAGE|COPY_DST|COPY_SRC"
+        x, y = (self._device.create_buffer(size=4 * size, usage=usage) for _ in range(2))
+        entries = [{"binding": i, "resource": {"buffer": b}} for i, b in enumerate((x, y))]
+        layout = self._pipeline.get_bind_group_layout(0)
+        return x, y, self._device.create_bind_group(layout=layout, entries=entries)
+
+    def _encode(self, group: Any, size: int, count: int, rebind: bool) -> Any:
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for index in range(count):
+            if rebind or not index:
+                compute.set_pipeline(self._pipeline)
+                compute.set_bind_group(0, group)
+            compute.dispatch_workgroups(size // 64)
+        compute.end()
+        return encoder
+
+
+class CuPy:
+    def __init__(self, info: aiogpu.DeviceInfo) -> None:
+        import cupy
+
+        if cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() != info.name:
+            raise LookupError("it is on another device")
+        self._cupy = cupy
+        self._kernel = cupy.RawKernel(CUDA, "axpy")
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._x, self._y = cupy.ones(N, "f4"), cupy.zeros(N, "f4")
+        self._count = 0
+        cupy.cuda.Device().synchronize()
+
+    async def chain(self, count: int) -> None:
+        kernel, x, y, one = self._kernel, self._x, self._y, np.float32(1)
+        with self._stream:
+            for _ in range(count):
+                kernel((N // 64,), (64,), (x, y, one))
+        self._stream.synchronize()
+        self._count += count
+
+    def verify(self) -> None:
+        check(self._y.get(), self._count)
+
+    def independent_graph(self, count: int) -> tuple[Any, Any]:
+        """Functions that replay a graph captured from one stream, and read what it wrote."""
+        ys = self._cupy.zeros((count, N), "f4")
+        self._kernel.compile()
+        self._cupy.cuda.Device().synchronize()
+        with self._stream:
+            self._stream.begin_capture()
+            for row in range(count):
+                self._kernel((N // 64,), (64,), (self._x, ys[row], np.float32(1)))
+            graph = self._stream.end_capture()
+
+        async def replay() -> None:
+            graph.launch(self._stream)
+            self._stream.synchronize()
+
+        return replay, ys.get
+
+
+class Peers:
+    """Those that are installed and can use the device. The others are None."""
+
+    def __init__(self, info: aiogpu.DeviceInfo, devices: list[aiogpu.DeviceInfo]) -> None:
+        def twin(backend: str) -> aiogpu.DeviceInfo:
+            same = (d for d in devices if d.backend == backend and d.kind == info.kind)
+            return min(same, key=lambda other: other.uuid != info.uuid)
+
+        def attempt(kind: Any, backend: str) -> Any:
+            try:
+                return kind(twin(backend))
+            except (ImportError, LookupError, RuntimeError, ValueError) as error:
+                print(f"{kind.__name__} is left out: {error}")
+                return None
+
+        self.pyopencl: PyOpenCL | None = attempt(PyOpenCL, "opencl")
+        self.wgpu: Wgpu | None = attempt(Wgpu, "vulkan")
+        self.cupy: CuPy | None = attempt(CuPy, info.backend)

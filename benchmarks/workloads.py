@@ -1,0 +1,92 @@
+"""The kernels that the benchmarks run, in every contender's language."""
+
+import time
+
+import numpy as np
+
+import aiogpu
+
+N = 256  # floats in a small launch
+REQUEST = 1024  # floats in a request: 4 KiB
+OPENCL = """
+kernel void axpy(global const float *x, global float *y, float a) {
+    size_t i = get_global_id(0); y[i] += a * x[i]; }
+kernel void spin(global uint *y, uint factor, uint rounds) {
+    uint v = y[get_global_id(0)];
+    for (uint r = 0; r < rounds; r++) v = v * factor + 1u;
+    y[get_global_id(0)] = v; }
+"""
+GLSL = {
+    "axpy": """#version 450
+layout(local_size_x = 64) in;
+layout(binding = 0) readonly buffer X { float x[]; };
+layout(binding = 1) buffer Y { float y[]; };
+layout(push_constant) uniform P { float a; };
+void main() { uint i = gl_GlobalInvocationID.x; y[i] += a * x[i]; }""",
+    "spin": """#version 450
+layout(local_size_x = 64) in;
+layout(binding = 0) buffer Y { uint y[]; };
+layout(push_constant) uniform P { uint factor; uint rounds; };
+void main() {
+    uint v = y[gl_GlobalInvocationID.x];
+    for (uint r = 0; r < rounds; r++) v = v * factor + 1u;
+    y[gl_GlobalInvocationID.x] = v; }""",
+}
+# wgpu-py is spared the value argument, which would cost it a call for each launch.
+WGSL = """
+@group(0) @binding(0) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read_write> y: array<f32>;
+@compute @workgroup_size(64)
+fn main(@builtin(global_invocation_id) id: vec3u) { y[id.x] += 1.0 * x[id.x]; }
+"""
+CUDA = """extern "C" __global__ void axpy(const float *x, float *y, float a) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] += a * x[i]; }"""
+
+
+async def build(gpu: aiogpu.Device, name: str) -> aiogpu.Kernel:
+    if gpu.backend == "opencl":
+        return await gpu.build(OPENCL)[name]
+    return await gpu.build(GLSL[name]).main
+
+
+def check(actual: np.ndarray, expected: np.ndarray | float) -> None:
+    if not np.all(np.asarray(actual) == expected):
+        raise AssertionError(f"wrong result: {actual} instead of {expected}")
+
+
+class Spinner:
+    """A kernel that takes a chosen time."""
+
+    FACTOR = 1664525
+
+    @classmethod
+    async def make(cls, gpu: aiogpu.Device, seconds: float) -> "Spinner":
+        self = cls()
+        self._kernel = await build(gpu, "spin")
+        self._items, self._rounds = 64, 1000
+        for _ in range(12):
+            self.buffer = await gpu.zeros(self._items, "u4")
+            self._total = 0
+            if seconds < 0.1 or self._rounds == 1000:
+                await self.launch()  # a CPU driver compiles at the first launch
+            start = time.perf_counter()
+            await self.launch()
+            self.seconds = time.perf_counter() - start
+            if 0.9 < self.seconds / seconds < 1.15:
+                break
+            factor = min(seconds / self.seconds, 50)
+            # lavapipe ends a loop after 65,535 rounds, so a CPU gets more items instead.
+            if gpu.info.kind == "cpu" and (self._rounds * factor > 60_000 or self._items > 64):
+                self._items = max(round(self._items * factor / 64), 1) * 64
+            else:
+                self._rounds = max(round(self._rounds * factor), 1)
+        return self
+
+    def launch(self) -> aiogpu.Task:
+        self._total += self._rounds
+        return self._kernel(self._items, self.buffer, self.FACTOR, self._rounds, local=64)
+
+    async def verify(self) -> None:
+        modulus = (self.FACTOR - 1) << 32  # the sum of a geometric series, modulo 2**32
+        expected = (pow(self.FACTOR, self._total, modulus) - 1) // (self.FACTOR - 1)
+        check(await self.buffer.read(), expected)
