@@ -16,7 +16,6 @@ from aiogpu._building.cache import Cache
 from aiogpu._building.failures import as_error
 from aiogpu._building.flows import Cancelled, Flow, Promise, Threads
 from aiogpu._building.keys import target_key
-from aiogpu._building.pool import machine_size
 from aiogpu._building.recipes import Unit, choose_recipe, compile_unit, identify
 from aiogpu._building.request import Listener, Outcome, Settings, Source
 from aiogpu._building.sharing import InFlight, Shared
@@ -27,7 +26,7 @@ from aiogpu._log import caller_context
 
 # Each thread that runs Python can keep the GIL from the loop for a switch interval.
 _STEP_THREADS = 2
-_MAX_LOAD_THREADS = 4
+_LOAD_THREADS = 2
 _STARTED = object()
 
 
@@ -75,7 +74,7 @@ class Builder:
         self._load_part = load
         self._steps = Threads("aiogpu-build", _STEP_THREADS)
         # A load may wait in the driver, so loads have threads of their own.
-        self._loads = Threads("aiogpu-load", min(machine_size(), _MAX_LOAD_THREADS))
+        self._loads = Threads("aiogpu-load", _LOAD_THREADS)
         self._in_flight = InFlight(self._steps)
         self._jobs: set[Job] = set()
         self._closed = False

@@ -5,12 +5,14 @@ These have nothing to do with the user's event loop: a flow can await only a `Pr
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 IDLE_SECONDS = 2.0
+_TURN_SECONDS = 0.001
 
 
 class Cancelled(BaseException):
@@ -130,6 +132,7 @@ class Threads:
                     raise
 
     def _serve(self) -> None:
+        worked = 0.0
         while True:
             try:
                 work = self._queue.get(not self._closing, IDLE_SECONDS)
@@ -145,12 +148,19 @@ class Threads:
                 self._busy += 1
             if not self._queue.empty():
                 self._keep_one_free()
+            began = time.perf_counter()
             try:
                 work()
             finally:
                 work = None  # an idle thread keeps no program alive
                 with self._lock:
                     self._busy -= 1
+            worked += time.perf_counter() - began
+            if worked > _TURN_SECONDS:
+                # Threads that make short system calls pass the GIL among themselves, and the
+                # event loop can miss it many times over. A real pause lets it in.
+                time.sleep(_TURN_SECONDS / 10)
+                worked = 0.0
 
 
 class Flow(Promise[T]):

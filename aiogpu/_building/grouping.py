@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-# On a CPU driver a program has a high fixed cost, so a second one pays only with many kernels.
-_KERNELS_PER_CPU_PROGRAM = 8
+# On a CPU driver a program has a high fixed cost, so a second one pays only with several kernels.
+_KERNELS_PER_CPU_PROGRAM = 4
 # A GPU driver's cost is mostly per kernel. Small programs let the workers finish together.
 _PROGRAMS_PER_GPU_WORKER = 3
 

@@ -192,7 +192,7 @@ def test_the_size_follows_the_cores_that_we_may_use(monkeypatch):
 def test_groups():
     assert group(3, True, "cpu", 2) == [[0], [1], [2]]
     assert group(3, False, "gpu", 12) == group(3, None, "cpu", 2) == [[0, 1, 2]]
-    assert [len(each) for each in group(33, None, "cpu", 2)] == [16, 17]
+    assert [len(each) for each in group(9, None, "cpu", 2)] == [4, 5]
     assert len(group(32, None, "gpu", 12)) == 32
     many = group(1000, None, "gpu", 12)
     assert len(many) == 36

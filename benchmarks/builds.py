@@ -1,0 +1,222 @@
+"""Build times for 32 kernels that no cache has seen, against the drivers' usual bindings.
+
+    python -m benchmarks.builds [--device SELECTOR] [--json PATH]
+
+Every case gets new source. The drivers' own caches stay on. Each peer runs in a process of its
+own, so that it neither stalls the measured loop nor warms anything for us.
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import multiprocessing
+import random
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+
+import aiogpu
+from aiogpu._backends.artifacts import Target
+from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._building.pool import shared_pool
+from aiogpu._building.shaders import Unit, compile_shader, make_part
+
+ITEMS = 64
+SECONDS_PER_KERNEL = 0.25  # on a GPU, kernels are sized to cost its compiler what real ones do
+Steps = list[tuple[int, int, int]]
+Peer = Callable[[list[Steps]], dict[str, float]]
+
+
+def fresh_kernels(count: int, steps: int) -> list[Steps]:
+    """The constants of long hash chains. They are in the code, so no cache can know it."""
+    draw = random.SystemRandom()
+    return [
+        [
+            (draw.getrandbits(32) | 1, draw.getrandbits(32), draw.randrange(1, 31))
+            for _ in range(steps)
+        ]
+        for _ in range(count)
+    ]
+
+
+def body(steps: Steps) -> str:
+    """Loads, branches and arithmetic that a compiler can't fold. It is both OpenCL C and GLSL."""
+    lines = ["uint a = x[i], b = i;"]
+    for factor, term, shift in steps:
+        lines.append(f"a = (a ^ (b >> {shift})) * {factor}u + x[(a + {term}u) % {ITEMS}u];")
+        lines.append(f"if ((a & 4u) == 0u) b += a / (b | {term | 1}u); else b ^= x[b % {ITEMS}u];")
+    return "\n    ".join([*lines, "y[i] = a ^ b;"])
+
+
+def expected(steps: Steps, x: np.ndarray) -> np.ndarray:
+    a, b = x.copy(), np.arange(ITEMS, dtype="u4")
+    for factor, term, shift in np.array(steps, "u4"):
+        a = (a ^ (b >> shift)) * factor + x[(a + term) % ITEMS]
+        b = np.where(a & 4 == 0, b + a // (b | term | 1), b ^ x[b % ITEMS])
+    return a ^ b
+
+
+def opencl_source(kernels: list[Steps]) -> str:
+    return "".join(
+        f"kernel void k{n}(global const uint *x, global uint *y) {{\n"
+        f"    uint i = get_global_id(0);\n    {body(steps)}\n}}\n"
+        for n, steps in enumerate(kernels)
+    )
+
+
+def glsl_source(steps: Steps) -> str:
+    return (
+        f"#version 450\nlayout(local_size_x = {ITEMS}) in;\n"
+        "layout(binding = 0) readonly buffer X { uint x[]; };\n"
+        "layout(binding = 1) buffer Y { uint y[]; };\n"
+        f"void main() {{\n    uint i = gl_GlobalInvocationID.x;\n    {body(steps)}\n}}\n"
+    )
+
+
+def pyopencl_peer(target: Target) -> Peer:
+    cl = import_pyopencl()
+    platform, device = target.address
+    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+
+    def run(kernels: list[Steps]) -> dict[str, float]:
+        source = opencl_source(kernels)
+        start = time.perf_counter()
+        program = cl.Program(context, source).build(cache_dir=False)
+        built = time.perf_counter() - start
+        assert program.binaries[0]  # PoCL generates its code only now
+        return {"pyopencl_with_binary": time.perf_counter() - start, "pyopencl_build_alone": built}
+
+    return run
+
+
+def vulkan_peer(target: Target) -> Peer:
+    from aiogpu._backends.vulkan.pipelines import precompile
+
+    def run(kernels: list[Steps]) -> dict[str, float]:
+        glsl = driver = 0.0
+        for source in map(glsl_source, kernels):
+            start = time.perf_counter()
+            spirv, _ = compile_shader([Unit("peer", source)], "glsl", target.spirv_version)
+            glsl += time.perf_counter() - start
+            part, _ = make_part(spirv, (), target)
+            start = time.perf_counter()
+            precompile(target, part)
+            driver += time.perf_counter() - start
+        return {"glsl_and_pipelines_in_turn": glsl + driver, "pipelines_alone_in_turn": driver}
+
+    return run
+
+
+def run_peer(target: Target, count: int, steps: int | None) -> tuple[int, dict[str, float]]:
+    """How long each kernel was made, and the peer's seconds."""
+    peer = (pyopencl_peer if target.backend == "opencl" else vulkan_peer)(target)
+    peer(fresh_kernels(1, 1))  # its start is not counted
+    if steps is None:
+        steps = 20
+        for _ in range(3 if target.kind == "gpu" else 0):
+            each = min(peer(fresh_kernels(2, steps)).values()) / 2
+            steps = max(5, min(round(steps * SECONDS_PER_KERNEL / each), steps * 4, 600))
+    return steps, peer(fresh_kernels(count, steps))
+
+
+async def timed(work: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, float]]:
+    """The result, how long it took, and the most that a 1 ms heartbeat was late meanwhile."""
+    worst = 0.0
+
+    async def beat() -> None:
+        nonlocal worst
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.001)
+            worst = max(worst, time.perf_counter() - before - 0.001)
+
+    gc.collect()  # else the garbage of making the sources is collected on our time
+    heartbeat = asyncio.create_task(beat())
+    await asyncio.sleep(0)
+    start = time.perf_counter()
+    result = await work()
+    seconds = time.perf_counter() - start
+    await asyncio.sleep(0.003)  # lets the heartbeat see a stall at the very end
+    heartbeat.cancel()
+    return result, {"seconds": seconds, "worst_stall_ms": worst * 1e3}
+
+
+async def build(gpu: aiogpu.Device, kernels: list[Steps], **options: Any) -> dict[str, float]:
+    opencl = gpu.backend == "opencl"
+    sources = [opencl_source(kernels)] if opencl else [glsl_source(each) for each in kernels]
+
+    async def work() -> list[aiogpu.Program]:
+        return [await each for each in [gpu.build(source, **options) for source in sources]]
+
+    programs, figures = await timed(work)
+    host = np.random.default_rng(0).integers(0, 2**32, ITEMS, dtype="u4")
+    x, y = await gpu.array(host), await gpu.zeros(ITEMS, "u4")
+    # A CPU driver compiles again at each first launch, which would take longer than the builds.
+    for n in range(0, len(kernels), 1 if gpu.info.kind == "gpu" else 16):
+        (programs[0][f"k{n}"] if opencl else programs[n]["main"])(ITEMS, x, y)
+        np.testing.assert_array_equal(await y.read(), expected(kernels[n], host))
+    return {**figures, "cached": all(program.cached for program in programs)}
+
+
+async def measure(info: aiogpu.DeviceInfo, count: int, steps: int | None) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        steps, peers = await asyncio.wrap_future(
+            executor.submit(run_peer, info._target, count, steps)
+        )
+    cases = {}
+    with tempfile.TemporaryDirectory() as folder:
+        async with aiogpu.open(info, cache_dir=folder) as gpu:
+            cases["cold"] = await build(gpu, fresh_kernels(count, steps))
+            await asyncio.to_thread(shared_pool().settle)
+            cases["workers_up"] = await build(gpu, kernels := fresh_kernels(count, steps))
+            workers = len(shared_pool().pids())
+            cases["cached"] = await build(gpu, kernels)
+            if info.backend == "opencl" and info.kind == "cpu":
+                cases["whole"] = await build(gpu, fresh_kernels(count, steps), split=False)
+    assert [name for name, case in cases.items() if case.pop("cached")] == ["cached"]
+    await asyncio.to_thread(shared_pool().retire)
+
+    device = {"backend": info.backend, "device": info.name, "driver": info.driver}
+    sizes = {"kernels": count, "steps": steps, "workers": workers}
+    return {**device, **sizes, "cases": cases, "peer_seconds": peers}
+
+
+def report(result: dict[str, Any]) -> None:
+    print("{backend} on {device}: {kernels} kernels, {workers} workers".format(**result))
+    for name, seconds in result["peer_seconds"].items():
+        print(f"  {name:28}{seconds:8.3f} s")
+    peer = next(iter(result["peer_seconds"].values()))
+    for name, case in result["cases"].items():
+        case["times_peer"] = peer / case["seconds"]
+        print(
+            f"  aiogpu, {name:20}{case['seconds']:8.3f} s {case['times_peer']:7.1f}x the peer,"
+            f" worst stall {case['worst_stall_ms']:.1f} ms"
+        )
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", help="a selector; by default the best device of each backend")
+    parser.add_argument("--json", help="write the figures to this file")
+    parser.add_argument("--kernels", type=int, default=32)
+    parser.add_argument("--steps", type=int, help="how long each kernel is")
+    arguments = parser.parse_args()
+    backends = dict.fromkeys(info.backend for info in await aiogpu.devices())
+    results = []
+    for selector in [arguments.device] if arguments.device else backends:
+        async with aiogpu.open(selector) as gpu:
+            info = gpu.info
+        results.append(await measure(info, arguments.kernels, arguments.steps))
+        report(results[-1])
+    if arguments.json:
+        with open(arguments.json, "w") as file:
+            json.dump(results, file, indent=2)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
