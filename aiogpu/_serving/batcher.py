@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import numbers
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from time import monotonic
@@ -14,16 +13,15 @@ import anyio.lowlevel
 from aiogpu._errors import ArgumentError, ClosedError, Error, OverloadedError
 from aiogpu._runtime.loop import Callbacks, Loop, call_all, current_loop
 from aiogpu._serving.background import Background, deliverable, log_unseen
-from aiogpu._serving.checks import check_count, check_function
+from aiogpu._serving.checks import check_count, check_function, check_wait
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class _Request:
-    __slots__ = ("batch", "due", "ended", "item", "key", "outcome", "traceback", "waiters")
-
     def __init__(self, item: Any, key: Hashable, due: float) -> None:
+        self.caller = anyio.get_current_task()
         self.item = item
         self.key = key
         self.due = due  # when it stops waiting for a fuller batch
@@ -74,12 +72,10 @@ class Batcher(Generic[Item, Result]):
         check_function(fn, "fn")
         if key is not None:
             check_function(key, "key")
-        if not isinstance(max_wait, numbers.Real) or not 0 <= float(max_wait) < math.inf:
-            raise ArgumentError(f"`max_wait` is a number of seconds, not {max_wait!r:.60}")
         self._fn = fn
         self._key = key
         self._max_size = check_count(max_size, "max_size")
-        self._max_wait = float(max_wait)
+        self._max_wait = check_wait(max_wait, "max_wait")
         self._max_pending = check_count(max_pending, "max_pending")
         self._concurrency = check_count(concurrency, "concurrency")
         self._groups: OrderedDict[Hashable, OrderedDict[_Request, None]] = OrderedDict()
@@ -209,10 +205,13 @@ class Batcher(Generic[Item, Result]):
         key = next(iter(group)).key
         while group and len(batch.requests) < self._max_size:
             request, _ = group.popitem(last=False)
-            request.batch = batch
-            batch.requests.append(request)
+            self._pending -= 1
+            if request.caller.has_pending_cancellation():  # but it has not run since, to say so
+                request.end(Error("this call was cancelled"))
+            else:
+                request.batch = batch
+                batch.requests.append(request)
         batch.callers = len(batch.requests)
-        self._pending -= batch.callers
         if group:
             self._groups.move_to_end(key)  # so that a busy key can't starve the others
         else:

@@ -1,5 +1,6 @@
 """Argument checks that the batcher, the pipeline and the pool share."""
 
+import math
 import numbers
 
 from aiogpu._errors import ArgumentError
@@ -14,3 +15,9 @@ def check_count(value: object, name: str) -> int:
 def check_function(value: object, name: str) -> None:
     if not callable(value):
         raise ArgumentError(f"`{name}` is a function, not {value!r:.60}")
+
+
+def check_wait(value: object, name: str) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ArgumentError(f"`{name}` is a number of seconds, not {value!r:.60}")
+    return float(value)
