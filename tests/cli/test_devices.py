@@ -1,0 +1,100 @@
+"""`aiogpu devices` and `aiogpu doctor`."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import anyio
+import pytest
+
+import aiogpu
+from aiogpu._backends import discovery
+from aiogpu._building.shaders import locate
+from aiogpu._cli import doctor
+
+
+def test_json_lists_what_the_library_does_with_selectors_that_pick_them(run):
+    status, out, _ = run("devices", "--json")
+    listed, devices = json.loads(out), anyio.run(aiogpu.devices)
+    assert status == 0
+    assert {row["backend"] for row in listed} == {"opencl", "vulkan"}
+    assert [discovery.select(row["selector"]) for row in listed] == devices
+    assert [(row["name"], row["uuid"], row["limits"]["alignment"]) for row in listed] == [
+        (info.name, info.uuid, info.limits.alignment) for info in devices
+    ]
+
+
+def test_the_table_shows_a_name_as_it_is(run, monkeypatch):
+    name = "Card [bold]9[/red] :smile:"
+    card = dataclasses.replace(discovery.select("vulkan"), name=name, memory=3 << 29)
+    monkeypatch.setattr(discovery, "discover", lambda: discovery.Discovery([card]))
+    status, out, _ = run("devices")
+    assert status == 0
+    assert out.splitlines()[1].startswith(f"vulkan:0  {name}")
+    assert "1.5 GiB" in out
+
+
+def test_no_device_is_an_empty_list_and_advice(run, without):
+    without("opencl", "vulkan")
+    assert run("devices", "--json") == (0, "[]\n", "")
+    assert "pocl-opencl-icd" in run("devices")[2]
+    status, out, _ = run("doctor")
+    assert status == 1
+    assert "pocl-opencl-icd" in out and "mesa-vulkan-drivers" in out
+
+
+def test_the_doctor_tries_both_backends_and_leaves_the_cache_empty(run, tmp_path):
+    status, out, _ = run("doctor")
+    assert status == 0
+    assert "ok       opencl:0" in out and "ok       vulkan:0" in out
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_one_working_backend_is_enough_unless_the_other_is_asked_for(run, without, monkeypatch):
+    without("opencl")
+    monkeypatch.setenv("AIOGPU_DEVICE", "opencl")
+    monkeypatch.setenv("AIOGPU_CACHE_DIR", f"{__file__}/cache")
+    status, out, _ = run("doctor")
+    assert status == 0
+    assert "aiogpu.open() will fail: no device matches 'opencl' (from AIOGPU_DEVICE)" in out
+    assert "can't be written" in out
+    assert run("doctor", "--backend", "opencl")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("instead", "message"), [("- offset", "its result is wrong"), ("+ nothing", "'nothing'")]
+)
+def test_a_device_that_miscomputes_or_cannot_compile_fails(run, monkeypatch, instead, message):
+    source = doctor.SOURCES["vulkan"].replace("+ offset", instead)
+    monkeypatch.setitem(doctor.SOURCES, "vulkan", source)
+    status, out, _ = run("doctor", "--backend", "vulkan")
+    assert status == 1
+    assert "failed   vulkan:0" in out and message in out and "Update this driver" in out
+
+
+def test_a_device_that_does_not_answer_fails(run, monkeypatch):
+    monkeypatch.setattr(doctor, "SECONDS", 0)
+    status, out, _ = run("doctor", "--backend", "vulkan")
+    assert status == 1
+    assert "did not end within" in out
+
+
+def test_missing_compilers_are_named(run, monkeypatch, capfd):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(locate, "_bundled", lambda name: None)
+    doctor._check_compilers()
+    out = capfd.readouterr().out
+    assert "glslang-tools" in out and "Building Slang needs" in out
+
+
+@pytest.mark.parametrize("arguments", [(), ("cache",), ("build",), ("dance",)])
+def test_wrong_usage_shows_the_right_one(run, arguments):
+    status, out, err = run(*arguments)
+    assert (status, out) == (2, "")
+    assert err.startswith("usage: aiogpu")
+
+
+def test_python_dash_m_is_the_same_command():
+    command = [sys.executable, "-m", "aiogpu", "--version"]
+    assert subprocess.check_output(command, text=True) == f"aiogpu {doctor.version()}\n"
