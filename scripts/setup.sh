@@ -45,7 +45,7 @@ pip_install() {
     local extra=$1 notice=${2:-} stamp=$venv/.installed-$1 state
     state="$root $(cksum <"$root/pyproject.toml")"
     [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] && return
-    say "Installing .[$extra] into $venv. $notice"
+    say "Installing .[$extra] into $venv${notice:+. $notice}"
     (cd "$root" && "$python" -m pip install -q --disable-pip-version-check -e ".[$extra]" >&2) &&
         echo "$state" >"$stamp"
 }
@@ -71,8 +71,11 @@ apt_install() {
     done
     [ ${#known[@]} -gt 0 ] &&
         $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-            -o DPkg::Lock::Timeout=300 "${known[@]}" >/dev/null
+            --no-upgrade -o DPkg::Lock::Timeout=300 "${known[@]}" >/dev/null
 }
+
+# Or a broken package would pass for a missing driver.
+check_command() { aiogpu --version >/dev/null || fail "aiogpu does not start; see above."; }
 
 # Whether a kernel runs on any device, or with an argument, on any device of that backend.
 works() { aiogpu doctor ${1:+--backend "$1"} >/dev/null 2>&1; }
@@ -97,6 +100,7 @@ has_validation_layer() {
 set_up_demo() {
     make_venv
     pip_install demo
+    check_command
     if ! has glslangValidator && ! has glslc && [[ $(aiogpu devices --json) == *'"vulkan"'* ]]; then
         pip_install slang "Vulkan needs its GLSL compiler." || say "Going on without it."
     fi
@@ -110,6 +114,7 @@ set_up_demo() {
 set_up_tests() {
     make_venv
     pip_install test "The first time, this takes some minutes."
+    check_command
     local tools=() drivers=()
     has git || tools+=(git)
     has glslangValidator || tools+=(glslang-tools)
