@@ -7,6 +7,7 @@ import gc
 import json
 import platform
 import sys
+import time
 import traceback
 from importlib import metadata
 from pathlib import Path
@@ -51,11 +52,11 @@ async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
             if info.uuid not in peers:
                 peers[info.uuid] = Peers(info, devices)
             for name in sections:
-                print(f"{info.backend}: {name}", file=sys.stderr, flush=True)
                 gc.collect()  # the last section's rubbish is not this one's cost
                 try:
                     async for row in SECTIONS[name](gpu, peers[info.uuid]):
                         rows.append(row)
+                        print(time.strftime("%X"), *row.cells(), sep="  ", file=sys.stderr)
                 except Exception as error:
                     traceback.print_exc()
                     report["errors"].append(f"{info.backend} {name}: {error!r}")

@@ -33,7 +33,7 @@ class Region:
         self.allocation = allocation
         self.offset = offset
         self.size = size
-        self.entire = entire  # nothing else lives in the allocation
+        self.entire = entire  # its user has the whole allocation to itself
         self.binding: Any = None  # the backend's form of it as a kernel argument, once made
 
 
@@ -111,6 +111,9 @@ class Backend(Protocol):
     def copy(self, source: Region, target: Region) -> Any:
         """A step. One side may be host memory."""
 
+    def stage(self, region: Region, staging: Any, down: bool) -> Any:
+        """A step that copies from or `down` to host memory, at the offset in the command's data."""
+
     def fill(self, target: Region, pattern: bytes) -> tuple[Any, int]:
         """A step, and how many of the driver's commands it takes."""
 
@@ -118,7 +121,7 @@ class Backend(Protocol):
         self, commands: Sequence[Command], native: bool
     ) -> Generator[None, None, list[tuple[Any, int, int]]]:
         """Steps that together replay these commands, each with its weight and the number of
-        commands in it. Yields often, so that the loop can go on.
+        commands in it. Up to 128 launches make one step. Yields often, so that the loop can go on.
         """
 
     def submit(self, commands: Sequence[Command], timed: bool) -> Any:

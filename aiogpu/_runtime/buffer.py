@@ -56,8 +56,11 @@ class Buffer:
         """Uploads an array of this shape and dtype. Returns once `host` may be changed again."""
         engine = self._engine
         lane, view = engine.lane("a write"), self._writable("write to")
-        array = hosts.as_contents(host, self._shape, self._dtype)
-        await engine.transfers.upload(view, array, lane, fresh=False)
+        if not (
+            type(host) is np.ndarray and host.dtype is self._dtype and host.shape == self._shape
+        ):
+            host = hosts.as_contents(host, self._shape, self._dtype)
+        await engine.transfers.upload(view, host, lane, False)
 
     async def read(self, out: np.ndarray | None = None) -> np.ndarray:
         """Downloads the contents into a new array, or into `out`, and returns it."""

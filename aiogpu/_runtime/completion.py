@@ -81,13 +81,12 @@ class Completion:
                 # Even with nothing left, what was taken needs a ticket.
                 taken, refused = taken + refusal.start, True
                 commands = batch.runnable[taken:]
-                batch.launches = sum(command.op.launches for command in batch.runnable)
             else:
                 self.submissions += 1
                 break
-        self.launches += batch.launches
-        self.barriers += batch.barriers()
-        self._scheduler.submitted(batch)
+        launches, barriers = self._scheduler.submitted(batch)
+        self.launches += launches
+        self.barriers += barriers
         self.flights.append(Flight(batch, ticket))
 
     def reap(self) -> None:

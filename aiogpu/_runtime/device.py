@@ -130,11 +130,12 @@ class Device:
         for unit in units:
             if unit.status == "withdrawn":
                 raise ArgumentError(f"module {unit.name} was withdrawn; compile it again")
-        for unit in units:
-            unit.needed += 1
         builder, jobs = engine.driver.builder, [unit.job for unit in units]
         name = " + ".join(unit.name for unit in units)
-        return Program(Build(engine, name, lambda to: builder.link(jobs, settings, to)))
+        build = Build(engine, name, lambda to: builder.link(jobs, settings, to))
+        for unit in units:
+            unit.links.append(weakref.ref(build))
+        return Program(build)
 
     async def empty(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer whose contents are whatever its memory held before."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
@@ -21,21 +21,26 @@ from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
 from aiogpu._runtime.pool import Pool
 from aiogpu._runtime.reports import Reports
+from aiogpu._runtime.runs import Repeats, Run, RunTask
 from aiogpu._runtime.task import Task
 from aiogpu._runtime.transfers import Transfers
 from aiogpu._scheduling.ledger import Lane
+from aiogpu._scheduling.ranges import FILLED, Memory, Span
 from aiogpu._scheduling.scheduler import Scheduler, notify
 from aiogpu._scheduling.window import Window
-from aiogpu._scheduling.work import DONE, FAILED, Command, Cost, Failure, Op
+from aiogpu._scheduling.work import DONE, FAILED, RUNNING, Command, Cost, Failure, Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.calls import Call
 
 _TURN_SECONDS = 0.001  # of our own work, after which the loop gets its turn
-_STREAK = 128  # commands in a row on one stream, after which the device starts without waiting
+_RUN_AFTER = 4  # launches in a row on one stream, after which further ones make a run
+_STREAK = 128  # and after which the device starts on them without waiting for the turn to end
+_FEW = 8  # commands of a lone request
+_LOOKS = 4  # turns for which its caller stays awake
 _PACE = 64  # awaits in a row that one task may pass without suspending
 _SHORT_BACKLOG = 4096
-_new_task = Task.__new__
+_new = object.__new__
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -73,6 +78,7 @@ class Engine:
         self.pinned = Pool(self, host=True, limit=None)
         self.transfers = Transfers(self)
         self.costs: dict[object, Cost] = {}  # of fills and copies, by size
+        self.nowhere = Span(Memory(1, FILLED), 0, 1)  # stands for all empty buffers
         self.dropped: deque[Callable[[], None]] = deque()  # notes that destructors have left
         self.chores: deque[Iterator[None]] = deque()  # long work on the loop, done in slices
         self.on_stop: Callbacks = {}  # called with the error when the device closes or is lost
@@ -80,7 +86,7 @@ class Engine:
         self.max_queued = max_queued
         self.forked = False
         self.building = self.builds = self.cache_hits = 0
-        self._quick_below = max_queued  # -1 while every command needs a closer look
+        self._quick_below = max_queued - _STREAK  # -1 while every command needs a closer look
         self._commands = self.scheduler.ledger.commands
         self._running, self._token = loop.running, loop.token
         self._scheduled = False
@@ -89,6 +95,9 @@ class Engine:
         self._drained: Callbacks = {}
         self._streak_lane: Lane | None = None
         self._streak = 0
+        self._run: Run | None = None
+        self.repeats = Repeats(self)
+        self._hurried = False
         self._paced = 0
         self._paces = 0
         _engines.add(self)
@@ -107,6 +116,8 @@ class Engine:
                 "this device belongs to the event loop that opened it, and this call comes from "
                 "another thread or loop. Hand the work to that loop, or open a device on this one"
             )
+        if self._run is not None:
+            self._end_run()
 
     def usable(self) -> bool:
         return self.stopped is None and not self.forked and self._running() is self._token
@@ -114,7 +125,7 @@ class Engine:
     def check(self) -> None:
         if self.stopped is not None:
             raise self.stopped()
-        if self._running() is not self._token or self.forked:
+        if self._running() is not self._token or self.forked or self._run is not None:
             self.check_loop()
 
     def recorder(self) -> Recorder | None:
@@ -155,25 +166,38 @@ class Engine:
             return None
         if not self._scheduled:
             self.wake()
-        task = _new_task(Task)
-        task._engine = self
-        task._command = command = Command(op, data, lane)
-        self.scheduler.add(command)
-        if lane is not self._streak_lane:
-            self._streak_lane = lane
-            self._streak = 1
-        elif self._streak < _STREAK - 1:
-            self._streak += 1
+        if lane is self._streak_lane:
+            streak = self._streak = self._streak + 1
         else:
-            self._streak = 0
+            self._end_run()
+            self._streak_lane = lane
+            streak = self._streak = 1
+        if streak <= _RUN_AFTER:
+            task = _new(Task)
+            task._engine = self
+            task._command = command = Command(op, data, lane)
+            self.scheduler.add(command)
+            return task
+        run = self._run
+        if run is None:
+            run = self._run = Run(self, lane)
+        noted = _new(RunTask)
+        noted._run = run
+        noted._index = len(run.ops)
+        run.ops.append(op)
+        run.data.append(data)
+        if not streak % _STREAK:
             self._pump()
-        return task
+        return noted
 
     def queue(
-        self, op: Op, data: bytes, lane: Lane, held: bool = False, fresh: bool = False
+        self, op: Op, data: Any, lane: Lane, held: bool = False, fresh: bool = False
     ) -> Command:
         """`fresh` is for a new buffer's contents, which nothing has a reason to wait for."""
-        if len(self.scheduler.ledger) >= self.max_queued:
+        self._streak_lane = None
+        if self._run is not None:
+            self._end_run()
+        if len(self._commands) >= self.max_queued and len(self.scheduler.ledger) >= self.max_queued:
             raise OverloadedError(
                 f"{self.max_queued:,} commands are queued already (max_queued). "
                 "Call `await gpu.drain()` now and then, or turn work away sooner"
@@ -196,6 +220,7 @@ class Engine:
     def withdraw(self, command: Command) -> bool:
         if not self.usable():
             return False  # such as from a coroutine that is being collected
+        self._end_run()
         self.wake()
         return self.scheduler.withdraw(command)
 
@@ -204,6 +229,7 @@ class Engine:
         self.wake()
 
     def observe(self, observer: Observer, on: bool = True) -> None:
+        self._end_run()
         observers = self.completion.observers
         if on:
             observers.append(observer)
@@ -213,11 +239,30 @@ class Engine:
 
     # Waiting
 
+    def before_wait(self) -> None:
+        """Checks the caller, and lets a run go as a whole if it can."""
+        if self._running() is not self._token or self.forked:
+            self.check_loop()
+        if self._run is not None:
+            self._pump()
+            self._end_run()
+
     async def wait(self, command: Command) -> None:
+        if command.state >= DONE:
+            await anyio.lowlevel.checkpoint()
+            return
+        if not self._hurried and not self.completion.flights and len(self._commands) <= _FEW:
+            # A lone request has nobody to share a batch with, so it goes now. Its caller looks
+            # for itself on the next turns, which is a turn sooner than being woken.
+            self._hurried = True
+            self.wake()
+            self._pump()
+            for _ in range(_LOOKS):
+                await self.loop.pause()
+                if command.state != RUNNING:
+                    break
         if command.state < DONE:
             await self.loop.wait(command.more().callbacks)
-        else:
-            await anyio.lowlevel.checkpoint()
 
     async def wait_for(self, callbacks: Callbacks) -> None:
         """Waits until the callbacks are called, or the device closes or is lost."""
@@ -267,11 +312,19 @@ class Engine:
     def collect(self) -> None:
         """Returns dropped memory that no command uses to its pool."""
         dropped, freed = self.dropped, self.scheduler.freed
+        if dropped:
+            self._end_run()
         while dropped:
             dropped.popleft()()
         while freed:
             block = freed.pop()
             block.pool.take_back(block)  # type: ignore[attr-defined]
+
+    def trim(self, then: Callable[[], object]) -> None:
+        """Gives all unused memory back, and calls `then` on the loop once the driver has it."""
+        self.pool.trim(0)
+        self.pinned.trim(0)
+        self.driver.releaser.run(lambda: self.loop.from_thread(then))
 
     def _read_notes(self) -> None:
         self._poked = False
@@ -279,8 +332,10 @@ class Engine:
             self.collect()
 
     def _turn(self) -> None:
-        self._streak_lane, self._paced = None, 0
+        self._streak_lane, self._paced, self._hurried = None, 0, False
         more = self._pump()
+        if not self._commands:
+            self.transfers.staging.rest()
         if (
             not more
             and self.stopped is None
@@ -312,14 +367,17 @@ class Engine:
             if completion.flights:
                 completion.reap()
             late = False
-            if chores or scheduler.ready or scheduler.lifts:
+            if chores or scheduler.ready or scheduler.lifts or self._run is not None:
                 deadline = perf_counter() + _TURN_SECONDS
+                if chores:
+                    self._end_run()
                 while chores and perf_counter() < deadline:
                     if next(chores[0], True):
                         chores.popleft()
-                while not late and (batch := scheduler.take()) is not None:
-                    completion.submit(batch)
-                    late = perf_counter() > deadline
+                late = self._submit_until(deadline)
+                if self._run is not None:
+                    self._end_run(self.repeats.find(self._run))
+                    late = self._submit_until(deadline)
             if scheduler.freed:
                 self.collect()
             if scheduler.failed:
@@ -338,6 +396,19 @@ class Engine:
         finally:
             self._pumping = False
         return False
+
+    def _submit_until(self, deadline: float) -> bool:
+        scheduler = self.scheduler
+        while (scheduler.ready or scheduler.lifts) and (batch := scheduler.take()) is not None:
+            self.completion.submit(batch)
+            if perf_counter() > deadline:
+                return True
+        return False
+
+    def _end_run(self, whole: Op | None = None) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.queue_each() if whole is None else run.queue_as(whole)
 
     def _is_short(self) -> bool:
         return len(self.scheduler.ledger) <= min(_SHORT_BACKLOG, self.max_queued // 2)
@@ -375,6 +446,8 @@ class Engine:
 
     def stop(self, error: Callable[[], Error] | None = None) -> None:
         """From now on nothing is queued, submitted or allocated."""
+        self._end_run()
+        self.repeats.clear()
         self.stopped = error or _closed
         self._set_speed()
         self.chores.clear()
@@ -385,7 +458,7 @@ class Engine:
 
     def _set_speed(self) -> None:
         careful = self.stopped or self.forked or self.completion.observers
-        self._quick_below = -1 if careful else self.max_queued
+        self._quick_below = -1 if careful else self.max_queued - _STREAK
 
 
 def _closed() -> Error:

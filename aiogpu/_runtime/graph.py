@@ -224,6 +224,7 @@ class _Variant:
             cost = Cost(sum(op.cost.seconds for op in ops))
             parts.append(Op("graph", step, (), (), cost, sum(op.launches for op in ops)))
             parts[-1].weight = weight
+            parts[-1].barriers = commands[start + count - 1].level - commands[start].level
             start += count
         if len(parts) > 1:
             self._op.parts = parts

@@ -36,7 +36,8 @@ def check_dtype(dtype: Any) -> np.dtype[Any]:
         )
     if checked.itemsize > _MAX_RECORD:
         raise ArgumentError(f"a record has at most {_MAX_RECORD:,} bytes; use more dimensions")
-    return checked if checked.isnative else checked.newbyteorder("=")
+    # `isnative` doesn't look into the arrays of a record.
+    return checked if checked.isnative and checked.kind != "V" else checked.newbyteorder("=")
 
 
 def as_array(host: Any) -> np.ndarray:
@@ -83,7 +84,12 @@ def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     try:
         with np.errstate(over="raise", invalid="raise"):
             if dtype.kind == "V":
-                return np.array(value, dtype)
+                converted = np.array(value, dtype)
+                if dtype.names:  # NumPy truncates and parses, so each field is checked by itself
+                    given = np.array(value, [(n, object, dtype[n].shape) for n in dtype.names])
+                    for name in dtype.names:
+                        convert(given[name].tolist(), dtype[name].base)
+                return converted
             given = np.asarray(value)
             allowed = {"b": "biu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}[dtype.kind]
             if given.dtype.kind in allowed or not given.size:

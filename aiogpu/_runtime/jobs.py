@@ -11,7 +11,7 @@ import anyio.lowlevel
 import numpy as np
 
 from aiogpu._backends.seam import Allocation, Region
-from aiogpu._errors import DeviceLostError, Error, WithdrawnError
+from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, WithdrawnError
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, call_all
 from aiogpu._runtime.pieces import Pieces
@@ -74,7 +74,7 @@ class Job:
         self._pinned = pinned
         self._down = down
         self._pieces = Pieces(engine, array)
-        self._cancelled = False
+        self._cancelled = self._retried = False
         self._started = 0.0
         self._awaited: set[object] = {dep for dep in command.deps if dep.state < DONE}
         for dep in command.deps:
@@ -135,7 +135,11 @@ class Job:
         self._ring.busy += 1
         command.failure = command.failure or engine.scheduler.faults.met_by(command)
         self._started = perf_counter()
-        if command.failure is not None or self._cancelled:
+        self._start()
+
+    def _start(self) -> None:
+        command, engine = self._command, self._engine
+        if command.failure is not None or self._cancelled or engine.stopped is not None:
             engine.loop.soon(self._done, None)
         elif self._pinned is not None:
             self._pieces.run(1, self._move_pinned, self._priority, self._done)
@@ -159,7 +163,7 @@ class Job:
         size = min(self._piece_size(), whole.size - start)
         allocation, memory = self._ring.piece()
         device, host = (
-            Region(whole.allocation, whole.offset + start, size),
+            Region(whole.allocation, whole.offset + start, size, whole.entire),
             Region(allocation, 0, size),
         )
         flat = memory[:size].view(dtype)
@@ -177,6 +181,10 @@ class Job:
             return
         if engine.stopped is not None:
             error = engine.stopped()
+        elif isinstance(error, OutOfMemoryError) and not self._retried:
+            self._retried = True  # a thread found no room for its piece of the ring
+            engine.trim(self._start)
+            return
         elif self._cancelled and not self._down:
             error = WithdrawnError("a write to this buffer was cancelled part of the way")
         if error is not None and command.failure is None:

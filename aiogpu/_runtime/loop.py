@@ -5,7 +5,8 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -31,6 +32,9 @@ class Loop(Protocol):
         """On the next turn, from anywhere, without blocking. False if the loop has closed."""
 
     def later(self, seconds: float, callback: Callable[[], object]) -> None: ...
+
+    def pause(self) -> Awaitable[None]:
+        """Lets the loop turn once."""
 
     async def wait(self, callbacks: Callbacks) -> None:
         """Joins the callbacks, and returns once they are called."""
@@ -63,6 +67,10 @@ class _Asyncio:
 
     def later(self, seconds: float, callback: Callable[[], object]) -> None:
         self._loop.call_later(seconds, callback, context=self._context)
+
+    @types.coroutine
+    def pause(self) -> Generator[None, None, None]:
+        yield
 
     async def wait(self, callbacks: Callbacks) -> None:
         future = self._loop.create_future()
@@ -109,6 +117,9 @@ class _Trio:
 
         with contextlib.suppress(RuntimeError):  # the run is ending
             self._trio.lowlevel.spawn_system_task(timer)
+
+    async def pause(self) -> None:
+        await self._trio.lowlevel.checkpoint()
 
     async def wait(self, callbacks: Callbacks) -> None:
         event = self._trio.Event()

@@ -21,8 +21,9 @@ class Pieces:
     def __init__(self, engine: Engine, array: np.ndarray) -> None:
         self._engine = engine
         self.array: np.ndarray | None = array
-        self._lock = threading.Condition()
-        self._touching = 0  # threads that are reading or writing the array right now
+        self._lock = threading.Lock()
+        # Each thread holds its own while it reads or writes the array, so none waits for another.
+        self._touching: dict[int, threading.Lock] = {}
         self._runners = 0
         self._error: Error | None = None
 
@@ -35,7 +36,7 @@ class Pieces:
     ) -> None:
         """Calls `work` for each piece on the threads, then `done` on the loop."""
         copiers = self._engine.driver.copiers
-        indices = iter(range(count))
+        indices, self._error = iter(range(count)), None
         self._runners = min(count, copiers.count)
 
         def step() -> None:
@@ -64,19 +65,12 @@ class Pieces:
     def copy(self, start: int, flat: np.ndarray, into_array: bool) -> bool:
         """Copies between `flat` and the array from element `start`. False if it was stopped."""
         step = max(_SLICE // flat.itemsize, 1)
+        touching = self._touching.setdefault(threading.get_ident(), threading.Lock())
         for offset in range(0, flat.size, step):
-            with self._lock:
-                array = self.array
-                if array is None:
+            with touching:
+                if (array := self.array) is None:
                     return False
-                self._touching += 1
-            try:
                 copy_range(array, start + offset, flat[offset : offset + step], into_array)
-            finally:
-                del array
-                with self._lock:
-                    self._touching -= 1
-                    self._lock.notify_all()
         return True
 
     def stop(self) -> None:
@@ -85,7 +79,7 @@ class Pieces:
         It blocks for the slices under way, a fraction of a millisecond. An await would not do,
         since a native asyncio cancellation passes through any shield.
         """
-        with self._lock:
-            self.array = None
-            while self._touching:
-                self._lock.wait()
+        self.array = None
+        for touching in list(self._touching.values()):
+            with touching:
+                pass

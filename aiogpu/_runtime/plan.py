@@ -49,6 +49,9 @@ class Plan:
         # It raises anything at all for arguments that `prepare` would explain.
         self.pack: Callable[..., tuple[object, bytes]] = _not_made_yet
 
+    def __del__(self) -> None:
+        self._engine.leave_note(self._engine.repeats.clear)
+
     def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """All the arguments, in the kernel's order."""
         rest = self._names[len(args) :]
@@ -145,7 +148,11 @@ class Plan:
         if scale not in self._costs:
             self._costs[scale] = Cost(UNKNOWN_SECONDS)
         step = engine.backend.launch(self._kernel, grid, bound)
-        return Op(name, step, reads, writes, self._costs[scale], launches=1)
+        op = Op(name, step, reads, writes, self._costs[scale], launches=1)
+        if self._vulkan and (empty := [s.memory for s in reads + writes if s.start == s.end]):
+            # Vulkan binds an empty view as one byte, which must be ordered like any other.
+            op.writes = op.writes + [Span(m, 0, 1) if m.size else engine.nowhere for m in empty]
+        return op
 
     def _check_buffer(self, parameter: Parameter, arg: Any) -> View:
         wanted = parameter.type

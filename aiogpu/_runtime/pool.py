@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right, insort
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError
 from aiogpu._log import logger
 from aiogpu._runtime.loop import Callbacks, call_all
 from aiogpu._scheduling.ranges import BLANK, FILLED, Memory, Span
+from aiogpu._scheduling.work import Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
@@ -63,13 +65,15 @@ class Block(Memory):
 class View(Span):
     """A typed range of a block. It doesn't keep the block from being reused; a `Lease` does."""
 
-    __slots__ = ("block", "dtype", "readonly", "region")
+    __slots__ = ("block", "download", "dtype", "readonly", "region", "upload")
 
     def __init__(self, block: Block, start: int, end: int, dtype: np.dtype[Any], readonly: bool):
         super().__init__(block, start, end)
         self.block = block
         self.dtype = dtype
         self.readonly = readonly
+        self.upload: Op | None = None  # through staging memory, once it has been done
+        self.download: Op | None = None
         slab = block.slab
         offset = block.offset + (start if start < end else 0)
         alone = self.entire and len(slab.blocks) == 1
@@ -159,11 +163,10 @@ class Pool:
             if not isinstance(order.error, OutOfMemoryError):
                 raise order.error
             self._log("driver out of memory", size)
-            if self._idle or not trimmed:
+            if engine.pool._idle or engine.pinned._idle or not trimmed:
                 trimmed = True
-                self.trim(0)
                 released: Callbacks = {}
-                engine.driver.releaser.run(lambda c=released: engine.loop.from_thread(call_all, c))  # type: ignore[misc]
+                engine.trim(partial(call_all, released))
                 await self._wait(released)
             elif self.returning:
                 await self._wait(self._returned)

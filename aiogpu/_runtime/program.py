@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextvars import copy_context
@@ -43,7 +44,8 @@ class Build:
         self.plans: dict[str, Plan] = {}  # of the kernels that can be launched
         self.loaded_plans: dict[str, Plan] = {}  # and of those whose earlier launches go first
         self.callbacks: Callbacks = {}  # called at every change
-        self.needed = 0  # by links and by `stream.after`
+        self.needed = 0  # by graphs and by `stream.after`
+        self.links: list[weakref.ref[Build]] = []  # that it is a unit of
         self._deferred: dict[str, deque[tuple[Command, Call]]] = {}
         self._failures: dict[int, Failure] = {}
         self._globals = Span(Memory(1, FILLED), 0, 1)
@@ -118,10 +120,18 @@ class Build:
     def withdraw(self) -> bool:
         self.engine.check_loop()
         launches = (command for queue in self._deferred.values() for command, _ in queue)
-        if self.outcome or self.needed or any(command.state == PENDING for command in launches):
+        if (
+            self.outcome
+            or self._is_needed()
+            or any(command.state == PENDING for command in launches)
+        ):
             return False
         self._abort(WithdrawnError("this build was withdrawn; build it again"))
         return True
+
+    def _is_needed(self) -> bool:
+        links = (link() for link in self.links)
+        return bool(self.needed) or any(link and link.outcome is None for link in links)
 
     def _must_wait(self, kernel: str | None) -> bool:
         if kernel in self.plans:
@@ -217,7 +227,7 @@ class Build:
             log.info("build done", seconds=seconds, cached=outcome.cached)
         elif self.status == "failed" and self.engine.stopped is None:
             # Whoever waits is about to hear of it. Otherwise, the log may be the only one to.
-            self.failure_of(outcome.error).logged = not self.callbacks and not self.needed
+            self.failure_of(outcome.error).logged = not self.callbacks and not self._is_needed()
             report = log.warning if self.failure_of(outcome.error).logged else log.info
             report("build failed", seconds=seconds, error=str(outcome.error))
 

@@ -4,42 +4,55 @@ import ctypes
 
 import numpy as np
 
-from aiogpu._backends.seam import Allocation, Region
+from aiogpu._backends.seam import Allocation
+from aiogpu._scheduling.work import DONE, Command
 
 SMALL = 256 << 10  # larger transfers are copied by threads
-_ALIGNMENT = 64
+_ALIGNMENT = 256
 
 
 class Staging:
-    """Chunks are filled from front to back, and reused once all that is in them has ended."""
+    """Chunks are filled from front to back, and reused once all their commands have ended."""
 
     def __init__(self, allocation: Allocation) -> None:
-        self._allocation = allocation
+        self.allocation = allocation
         self.bytes = bytes_of(allocation)
-        self._users = [0] * (allocation.size // SMALL)
-        self._free = list(reversed(range(1, len(self._users))))
+        self.users: list[Command] = []  # of the current chunk: whoever takes room joins them
+        self._free = list(reversed(range(SMALL, allocation.size, SMALL)))
+        self._full: dict[int, list[Command]] = {}
         self._chunk = 0
         self._used = 0
 
-    def take(self, size: int) -> Region | None:
+    def take(self, size: int) -> int | None:
+        """The offset of that many bytes."""
         if self._used + size > SMALL:
-            if not self._free:
-                return None
-            self._chunk, self._used = self._free.pop(), 0
-        offset = self._chunk * SMALL + self._used
+            self._reclaim()
+            if self._used:
+                if not self._free:
+                    return None
+                self._full[self._chunk], self.users = self.users, []
+                self._chunk, self._used = self._free.pop(), 0
+        offset = self._chunk + self._used
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        self._users[self._chunk] += 1
-        return Region(self._allocation, offset, size)
+        return offset
 
-    def give_back(self, region: Region) -> None:
-        chunk = region.offset // SMALL
-        self._users[chunk] -= 1
-        if self._users[chunk]:
-            return
-        if chunk == self._chunk:
-            self._used = 0
-        else:
-            self._free.append(chunk)
+    def rest(self) -> None:
+        """For when no command is left."""
+        self.users.clear()
+        self._used = 0
+        if self._full:
+            self._free += self._full
+            self._full.clear()
+
+    def _reclaim(self) -> None:
+        for chunk, users in [*self._full.items(), (self._chunk, self.users)]:
+            while users and users[-1].state >= DONE:
+                users.pop()
+            if not users and chunk == self._chunk:
+                self._used = 0
+            elif not users:
+                del self._full[chunk]
+                self._free.append(chunk)
 
 
 def bytes_of(allocation: Allocation) -> np.ndarray:

@@ -93,8 +93,12 @@ class Stream:
             # From another context it can't be reset, and needn't be: a left stream redirects.
             with contextlib.suppress(ValueError):
                 engine.current.reset(self._token)
-        if engine.forked:
-            return
+        if engine.forked or engine.loop.running() is not engine.loop.token:
+            return  # a coroutine that is being collected, or a copy in a forked child
+        if kind is None:
+            engine.before_wait()
+        else:
+            engine.check_loop()
         try:
             if kind is None and (lane.commands or lane.failures):
                 await StreamFence(engine, engine.scheduler.add_fence(lane, lane))

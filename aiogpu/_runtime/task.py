@@ -39,9 +39,9 @@ class Task:
         return self._engine.withdraw(self._command)
 
     def __await__(self) -> Generator[Any, None, None]:
-        engine, command = self._engine, self._command
-        engine.check_loop()
-        yield from engine.wait(command).__await__()
+        engine = self._engine
+        engine.before_wait()
+        yield from engine.wait(self._command).__await__()
         self._raise()
 
     def __repr__(self) -> str:

@@ -13,7 +13,6 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from aiogpu._backends.seam import Region
 from aiogpu._runtime.hosts import copy_range
 from aiogpu._runtime.jobs import Job, Ring, pinned_region
 from aiogpu._runtime.pool import View
@@ -21,7 +20,7 @@ from aiogpu._runtime.staging import SMALL, Staging
 from aiogpu._runtime.task import error_of
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.ranges import Span
-from aiogpu._scheduling.work import DONE, PENDING, Command, Cost, Op
+from aiogpu._scheduling.work import DONE, Command, Cost, Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
@@ -30,63 +29,63 @@ if TYPE_CHECKING:
 class Transfers:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._staging = Staging(engine.driver.staging)
+        self.staging = Staging(engine.driver.staging)
         self._cost = Cost(2e-6, known=True)
         self.ring = Ring(engine.driver)
 
     async def upload(self, view: View, array: np.ndarray, lane: Lane, fresh: bool) -> None:
-        engine, size = self._engine, view.end - view.start
-        pinned = self._pinned(array, view)
-        slot = self._staging.take(size) if 0 < size <= SMALL and pinned is None else None
-        if slot is None:
+        engine, staging, size = self._engine, self.staging, view.end - view.start
+        pinned = self._pinned(array, view) if engine.pinned.in_use else None
+        offset = staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        if offset is None:
             if size:
                 await self._move(view, array, pinned, lane, False, fresh)
             return
-        try:
-            self._stage(slot, view, array, into_array=False)
-            op = self._op(view, None, engine.backend.copy(slot, view.region), False)
-            extra = engine.queue(op, b"", lane, fresh=fresh).more()
-        except BaseException:
-            self._staging.give_back(slot)
-            raise
-        extra.kept = True
-        extra.callbacks[lambda _: self._staging.give_back(slot)] = None
+        self._stage(offset, view, array, False)
+        op = view.upload
+        if op is None:
+            op = view.upload = self._staged_op(view, down=False)
+        command = engine.queue(op, offset, lane, False, fresh)
+        command.more().kept = True
+        staging.users.append(command)
         if engine.must_yield():
             await anyio.lowlevel.checkpoint()
 
     async def download(self, view: View, array: np.ndarray, lane: Lane) -> None:
-        engine, size = self._engine, view.end - view.start
-        pinned = self._pinned(array, view)
-        slot = self._staging.take(size) if 0 < size <= SMALL and pinned is None else None
-        if slot is None:
-            await (
-                self._move(view, array, pinned, lane, True, False)
-                if size
-                else anyio.lowlevel.checkpoint()
-            )
+        engine, staging, size = self._engine, self.staging, view.end - view.start
+        pinned = self._pinned(array, view) if engine.pinned.in_use else None
+        offset = staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        if offset is None:
+            if size:
+                await self._move(view, array, pinned, lane, True, False)
+            else:
+                await anyio.lowlevel.checkpoint()
             return
-        try:
-            op = self._op(view, None, engine.backend.copy(view.region, slot), True)
-            command = engine.queue(op, b"", lane)
-        except BaseException:
-            self._staging.give_back(slot)
-            raise
-        wanted, copied = True, False
+        op = view.download
+        if op is None:
+            op = view.download = self._staged_op(view, down=True)
+        command = engine.queue(op, offset, lane)
+        staging.users.append(command)
+        copied = False
 
         def ended(command: Command) -> None:
             nonlocal copied
-            # Here, not in the caller, since the device may close before the caller runs again.
-            if wanted and command.state == DONE and engine.stopped is None:
-                self._stage(slot, view, array, into_array=True)
+            # Here, not in the caller: by the time that runs, the room may be another's.
+            if command.state == DONE and engine.stopped is None:
+                self._stage(offset, view, array, True)
                 copied = True
-            self._staging.give_back(slot)
 
-        command.when_ended(ended)
+        callbacks = command.more().callbacks
+        callbacks[ended] = None
         try:
-            await self._finish(command)
-        finally:
-            wanted = False
+            await engine.wait(command)
+        except BaseException:
+            callbacks.pop(ended, None)
+            engine.withdraw(command)
+            raise
         if not copied:
+            if command.state != DONE:
+                raise error_of(engine, command)
             engine.check()
 
     async def _move(
@@ -121,8 +120,7 @@ class Transfers:
         try:
             await engine.wait(command)
         except BaseException:
-            if command.state == PENDING and not engine.forked:
-                engine.withdraw(command)
+            engine.withdraw(command)
             raise
         if command.state != DONE:
             raise error_of(engine, command)
@@ -134,9 +132,13 @@ class Transfers:
             return Op("read", step, (view, *held), (), self._cost)
         return Op("write", step, held, (view,), self._cost, 0, True)
 
-    def _stage(self, slot: Region, view: View, array: np.ndarray, into_array: bool) -> None:
+    def _staged_op(self, view: View, down: bool) -> Op:
+        step = self._engine.backend.stage(view.region, self.staging.allocation, down)
+        return self._op(view, None, step, down)
+
+    def _stage(self, offset: int, view: View, array: np.ndarray, into_array: bool) -> None:
         dtype = view.dtype
-        staged = np.ndarray(array.shape, dtype, self._staging.bytes, slot.offset)
+        staged = np.ndarray(array.shape, dtype, self.staging.bytes, offset)
         if dtype.kind == "V":
             copy_range(array, 0, staged.reshape(-1), into_array)
         elif into_array:
@@ -146,6 +148,6 @@ class Transfers:
 
     def _pinned(self, array: np.ndarray, view: View) -> Span | None:
         pool = self._engine.pinned
-        if not pool.in_use or array.base is None or not array.flags.c_contiguous:
+        if array.base is None or not array.flags.c_contiguous:
             return None
         return pool.find(array.ctypes.data, array.nbytes) if array.dtype == view.dtype else None

@@ -73,6 +73,7 @@ def _segments(span: Span, other: Span) -> list[Segment]:
 def _write_segments(command: Command, span: Span, deps: list[Command]) -> None:
     memory = span.memory
     indices = memory.cut(span.start, span.end)
+    filled = []
     for index in indices:
         segment = memory.segments[index]
         writer = segment.writer
@@ -82,10 +83,13 @@ def _write_segments(command: Command, span: Span, deps: list[Command]) -> None:
             deps += [reader for reader in segment.readers if reader.state < DONE]
             segment.readers.clear()
         if segment.content != FILLED:
-            command.more().filled.append(Span(memory, *memory.bounds(index)))
+            filled.append(Span(memory, *memory.bounds(index)))
             segment.content = FILLED
         segment.writer = command
     memory.merge(indices)
+    if filled:
+        extra = command.more()
+        extra.filled = [*extra.filled, *filled]
 
 
 def _read_segments(command: Command, span: Span, deps: list[Command]) -> None:

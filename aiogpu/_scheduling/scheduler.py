@@ -2,7 +2,7 @@
 
 1. A command depends on the unfinished commands whose ranges conflict with its own.
 2. The order of queueing respects those dependencies. So a command goes straight into the ready
-   queue of its priority, and a batch is simply the front of the queues.
+   queue of its priority, and a batch is simply the front of the highest queue.
 3. The exception is a *held* command: one that waits for a build or a gate, or for a command that
    is held. It joins its queue when the last hold is lifted, which is after its dependencies have.
 4. What a command depends on inherits its priority.
@@ -168,24 +168,25 @@ class Scheduler:
         ready = self.ready
         if not ready:
             return None
-        priorities = sorted(ready, reverse=True)
-        batch = Batch(priority=priorities[0])
-        weight, seconds = self.window.room(batch.priority)
-        for priority in priorities:
-            if priority < batch.priority and (batch.runnable or self.window.batches):
-                # Lesser work would ride along on a share of the window that isn't its own.
-                break
-            batch.priority = priority
-            self._fill(batch, ready[priority], weight, seconds)
-            if ready[priority]:
-                batch.cut = True
-                break
+        priority = max(ready)
+        queue = ready[priority]
+        batch = Batch(priority)
+        self._fill(batch, queue, *self.window.room(priority))
+        if queue:
+            batch.cut = True
+        else:
             del ready[priority]
         if not batch.commands and not batch.runnable:
-            return self.take() if ready and priorities[0] not in ready else None
-        batch.runnable.sort(key=_by_level)
+            return None if queue else self.take()
+        if len(batch.runnable) > 1:
+            batch.runnable.sort(key=_by_level)
         self.window.enter(batch)
         return batch
+
+    def is_clear(self, lane: Lane) -> bool:
+        """Whether a new command on this lane would be first in line, with nothing to fail it."""
+        in_flight = sum([len(batch.commands) for batch in self.window.batches])
+        return len(self.ledger) == in_flight and lane.marker is None and not self.faults.memories
 
     def reject(self, batch: Batch, rejected: Sequence[Command], error: Error) -> None:
         """The driver refused these commands of the newest batch. Fails them and their readers."""
@@ -208,10 +209,20 @@ class Scheduler:
             self.faults.mark(command)
         batch.runnable[first:] = [c for c in batch.runnable[first:] if c.failure is None]
 
-    def submitted(self, batch: Batch) -> None:
+    def submitted(self, batch: Batch) -> tuple[int, int]:
+        """Returns how many launches and barriers went with it."""
+        launches = barriers = level = 0
+        for command in batch.runnable:
+            op = command.op
+            launches += op.launches
+            barriers += op.barriers
+            if command.level != level:
+                level = command.level
+                barriers += 1
         # To the next batch, everything in flight is one level, with a barrier after it if needed.
         for command in batch.commands:
             command.level = 0
+        return launches, barriers
 
     def retire(self, batch: Batch) -> None:
         """The oldest batch has ended."""
@@ -278,7 +289,7 @@ class Scheduler:
             lanes.add(lane)
             if command.failure is not None:
                 self._note_failure(command, command.failure)
-            if command.extra is not None:
+            if command.extra is not None and command.extra.callbacks:
                 watched.append(command)
         self.ledger.stale += len(commands)
         for ledger in (*lanes, self.ledger):
@@ -291,7 +302,7 @@ class Scheduler:
     def _fill(self, batch: Batch, queue: deque[Command], weight: int, seconds: float) -> None:
         commands, runnable = batch.commands, batch.runnable
         spoiled = self.faults.memories
-        used, spent, launches = 0, 0.0, 0
+        used, spent = 0, 0.0
         while queue and used < weight and spent < seconds:
             command = queue.popleft()
             if command.state:
@@ -317,7 +328,6 @@ class Scheduler:
                 op = part.op
                 used += op.weight
                 spent += op.cost.seconds
-                launches += op.launches
                 if command.more().next_part < len(command.op.parts):
                     queue.appendleft(command)
                     break
@@ -325,12 +335,9 @@ class Scheduler:
                 runnable.append(command)
                 used += op.weight
                 spent += op.cost.seconds
-                launches += op.launches
             command.state = RUNNING
             commands.append(command)
-        batch.weight += used
-        batch.seconds += spent
-        batch.launches += launches
+        batch.weight, batch.seconds = used, spent
 
     def _depend(self, command: Command, deps: list[Command]) -> None:
         command.deps = deps
@@ -391,9 +398,8 @@ class Scheduler:
 def notify(command: Command) -> None:
     """Calls back whoever waits for a command that has just ended."""
     extra = command.extra
-    if extra is not None:
+    if extra is not None and extra.callbacks:
         callbacks, extra.callbacks = extra.callbacks, {}
-        extra.filled.clear()
         for callback in callbacks:
             callback(command)
 

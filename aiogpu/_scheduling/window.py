@@ -4,8 +4,6 @@ Submitted work can be neither withdrawn nor overtaken, so the window holds only 
 device busy: a count that the driver takes without blocking, and a span of device time.
 """
 
-from dataclasses import dataclass, field
-
 from aiogpu._scheduling.work import Command, Cost
 
 RELAXED_SECONDS = 0.025
@@ -14,24 +12,23 @@ URGENT_LASTS = 30.0
 # What an operation counts as until it has been timed: few enough go out that a slow one is found
 # before the window is full of it.
 UNKNOWN_SECONDS = 0.001
+_BRIEF_SECONDS = 0.0002
 _LEAST_SECONDS = 1e-7
 
 
-@dataclass(slots=True)
 class Batch:
     """What goes to the driver in one submission."""
 
-    commands: list[Command] = field(default_factory=list)  # all that end with it
-    # What to run, by level. A barrier stands wherever the level rises, counting from 0.
-    runnable: list[Command] = field(default_factory=list)
-    priority: int = 0
-    weight: int = 0
-    seconds: float = 0.0
-    launches: int = 0
-    cut: bool = False  # more was ready than the window took
+    __slots__ = ("commands", "cut", "priority", "runnable", "seconds", "weight")
 
-    def barriers(self) -> int:
-        return len({command.level for command in self.runnable} - {0})
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority
+        self.commands: list[Command] = []  # all that end with it
+        # What to run, by level. A barrier stands wherever the level rises, counting from 0.
+        self.runnable: list[Command] = []
+        self.weight = 0
+        self.seconds = 0.0
+        self.cut = False  # more was ready than the window took
 
 
 class Window:
@@ -49,6 +46,8 @@ class Window:
 
     def room(self, priority: int) -> tuple[int, float]:
         """The weight and the seconds that the next batch may take. It may run over by one."""
+        if not self.batches:
+            return self.batch_capacity, self.budget
         # Urgent work doesn't wait for a window that lesser work has filled.
         rivals = [batch for batch in self.batches if batch.priority >= priority]
         reserve = self.capacity // 8 if len(rivals) < len(self.batches) else 0
@@ -72,6 +71,8 @@ class Window:
         `at_most`. `seconds` is 0 if the device was done before the loop first looked."""
         if self.budget == URGENT_SECONDS and now > self._urgent_until:
             self.budget = RELAXED_SECONDS
+        if at_most < _BRIEF_SECONDS and batch.seconds < _BRIEF_SECONDS:
+            return  # expected to be brief, and it was
         costs: list[Cost] = [command.op.cost for command in batch.runnable]
         distinct = set(costs)
         expected = sum([cost.seconds for cost in costs])

@@ -31,6 +31,7 @@ class Op:
     """Something that the device can do. Many commands share one, so a repeat costs little."""
 
     __slots__ = (
+        "barriers",
         "cost",
         "covers",
         "inputs",
@@ -68,6 +69,7 @@ class Op:
         self.spoils = self.writes  # if it fails
         self.cost = cost
         self.launches = launches
+        self.barriers = 0  # inside it
         self.weight = 1  # its share of the driver's queue
         self.parts: Sequence[Op] = ()  # if too long for one batch: what to submit in turn
         self.settled = False  # its ranges are all filled and stay so
@@ -76,7 +78,7 @@ class Op:
     def take_on(self, other: Op) -> None:
         """From now on, does what `other` does."""
         self.step, self.cost = other.step, other.cost
-        self.launches, self.weight = other.launches, other.weight
+        self.launches, self.weight, self.barriers = other.launches, other.weight, other.barriers
 
 
 class _FailedBuildError(DependencyError, BuildError):
@@ -136,8 +138,7 @@ class Failure:
 
 
 def _bare(error: Error) -> Error:
-    twin = type(error).__new__(type(error))
-    twin.args = error.args
+    twin = type(error)(*error.args)
     twin.__dict__.update(error.__dict__)
     twin.__cause__ = error.__cause__
     return twin
@@ -162,9 +163,9 @@ class Command:
         "waiters",
     )
 
-    def __init__(self, op: Op, data: bytes, lane: Lane) -> None:
+    def __init__(self, op: Op, data: Any, lane: Lane) -> None:
         self.op = op
-        self.data = data  # the packed value arguments
+        self.data = data  # what its step needs anew each time, such as packed arguments
         self.lane = lane
         self.priority = lane.priority
         self.seq = 0
@@ -189,14 +190,14 @@ class Command:
 class Extra:
     """What few commands need."""
 
-    __slots__ = ("callbacks", "context", "filled", "kept", "next_part")
+    # Defaults on the class make one cheap to create.
+    filled: Sequence[Span] = ()  # ranges that it is the first to write
+    kept = False  # never withdrawn
+    next_part = 0
+    context: Context | None = None  # the caller's, for the log
 
     def __init__(self) -> None:
         self.callbacks: dict[Callable[[Command], None], None] = {}  # an ordered set
-        self.filled: list[Span] = []  # ranges that it is the first to write
-        self.kept = False  # never withdrawn
-        self.next_part = 0
-        self.context: Context | None = None  # the caller's, for the log
 
 
 # Stands in a command that has ended, so that an old task keeps nothing alive.

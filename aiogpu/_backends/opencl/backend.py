@@ -17,7 +17,8 @@ from aiogpu._backends.seam import Grid, Refused, Region
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
 
-_PART_WEIGHT = 64  # a long graph goes to the driver in parts of this many commands
+_PART_WEIGHT = 128  # a long graph goes to the driver in parts of this many commands
+_STATUS_SIZE = ctypes.c_size_t(4)
 _LONGEST_NAP = 0.002
 
 
@@ -68,6 +69,9 @@ class OpenCLBackend:
 
     def copy(self, source: Region, target: Region) -> Any:
         return steps.copy(self.context, source, target)
+
+    def stage(self, region: Region, staging: Allocation, down: bool) -> steps.Stage:
+        return steps.Stage(self.context, region, staging.address, down)
 
     def fill(self, target: Region, pattern: bytes) -> tuple[Any, int]:
         made = steps.fill(self.context, target, pattern)
@@ -150,11 +154,15 @@ class OpenCLBackend:
 
     def recycle(self, ticket: Ticket) -> None:
         del self._events[ticket]
-        self._release([ticket.event, *ticket.timed])  # their commands have ended, so it can't wait
+        self.context.quick.clReleaseEvent(ticket.event)  # its command has ended, so it can't wait
+        if ticket.timed:
+            self._release(ticket.timed)
 
     def transfer(self, source: Region, target: Region) -> None:
         context, event = self.context, c_void_p()
         queue = context.download_queue if target.allocation.address else context.upload_queue
+        if not (source.entire or target.entire):
+            queue = self._queue  # two queues must not use one memory object at a time
         step = steps.copy(context, source, target)
         enqueue = getattr(context.blocking, step.function)
         check(enqueue(queue, *step.arguments, 0, None, byref(event)), "copying a buffer")
@@ -192,7 +200,7 @@ class OpenCLBackend:
     def _has_ended(self, event: c_void_p) -> bool:
         state = c_int32()
         status = self.context.quick.clGetEventInfo(
-            event, api.EVENT_COMMAND_EXECUTION_STATUS, 4, byref(state), None
+            event, api.EVENT_COMMAND_EXECUTION_STATUS, _STATUS_SIZE, byref(state), None
         )
         if status or state.value < 0:
             raise lost(status or state.value, "running work")

@@ -100,7 +100,8 @@ class CommandBuffer:
             kernel.set_data(data)
             self._kernels.append(kernel)
             add = extension.clCommandNDRangeKernelKHR
-            status = add(self._handle, None, None, kernel.handle, *step.sizes, *order)
+            sizes = (step.dimensions, None, step.items, step.local)
+            status = add(self._handle, None, None, kernel.handle, *sizes, *order)
         else:
             arguments = [c_size_t(a) if isinstance(a, int) else a for a in step.arguments]
             add = getattr(extension, _COMMANDS[step.function])

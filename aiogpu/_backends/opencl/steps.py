@@ -3,6 +3,7 @@
 `enqueue` takes the queue, the command's data, and where to put its event (or None).
 """
 
+import struct
 from collections.abc import Sequence
 from ctypes import c_size_t, c_void_p
 from typing import Any
@@ -12,20 +13,21 @@ from aiogpu._backends.opencl.context import Context
 from aiogpu._backends.opencl.kernels import Kernel
 from aiogpu._backends.seam import Grid, Region
 
-_Sizes = c_size_t * 3
+_SIZES = struct.Struct("3N")  # ctypes passes bytes quicker than it does an array
 _MAX_PATTERN = 128
 
 
 class Launch:
-    __slots__ = ("_arguments", "_context", "_regions", "kernel", "sizes")
+    __slots__ = ("_arguments", "_context", "_regions", "dimensions", "items", "kernel", "local")
 
     def __init__(self, context: Context, kernel: Kernel, grid: Grid, regions: Sequence[Any]):
         self._context = context
         self.kernel = kernel
         self._regions = regions
         self._arguments: list[Any] | None = None
-        local = _Sizes(*grid.local) if grid.local else None
-        self.sizes = (grid.dimensions, None, _Sizes(*grid.items), local)
+        self.dimensions = grid.dimensions
+        self.items = _SIZES.pack(*grid.items)
+        self.local = _SIZES.pack(*grid.local) if grid.local else None
 
     def arguments(self) -> list[Any]:
         if self._arguments is None:
@@ -40,7 +42,7 @@ class Launch:
         if kernel.data != data:
             kernel.set_data(data)
         status = self._context.quick.clEnqueueNDRangeKernel(
-            queue, kernel.handle, *self.sizes, 0, None, event
+            queue, kernel.handle, self.dimensions, None, self.items, self.local, 0, None, event
         )
         if status:
             raise classify(status, kernel.doing)
@@ -61,6 +63,23 @@ class Transfer:
         status = function(queue, *self.arguments, 0, None, event)
         if status:
             raise classify(status, "copying or filling a buffer")
+
+
+class Stage:
+    __slots__ = ("_address", "_arguments", "_context", "_down")
+
+    def __init__(self, context: Context, region: Region, address: int, down: bool) -> None:
+        self._context = context
+        self._arguments = _device_side(region)
+        self._address = address
+        self._down = down
+
+    def enqueue(self, queue: c_void_p, offset: int, event: Any) -> None:
+        cl = self._context.quick
+        function = cl.clEnqueueReadBuffer if self._down else cl.clEnqueueWriteBuffer
+        status = function(queue, *self._arguments, c_void_p(self._address + offset), 0, None, event)
+        if status:
+            raise classify(status, "copying a buffer")
 
 
 class Series:
@@ -90,9 +109,13 @@ def copy(context: Context, source: Region, target: Region) -> Transfer:
         buffers = (source.allocation.handle, target.allocation.handle)
         where = (source.offset, target.offset, source.size)
         return Transfer(context, "clEnqueueCopyBuffer", *buffers, *where)
-    address = host.allocation.address + host.offset
-    handle = device.allocation.handle
-    return Transfer(context, function, handle, False, device.offset, device.size, address)
+    address = c_void_p(host.allocation.address + host.offset)
+    return Transfer(context, function, *_device_side(device), address)
+
+
+def _device_side(region: Region) -> tuple[Any, ...]:
+    """The arguments of a read or write that doesn't block, up to the host's address."""
+    return region.allocation.handle, 0, c_size_t(region.offset), c_size_t(region.size)
 
 
 def fill(context: Context, target: Region, pattern: bytes) -> list[Transfer]:

@@ -13,13 +13,11 @@ from aiogpu._backends.vulkan import pipelines
 from aiogpu._backends.vulkan.api import check, ffi, vk
 from aiogpu._backends.vulkan.context import Allocation, Context, Queue
 from aiogpu._backends.vulkan.recording import BETWEEN, Recorder, Recording
-from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay, Series
+from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay, Series, Stage
 from aiogpu._backends.vulkan.timestamps import Timestamps
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
 
-_WORTH_KEEPING = 32  # commands in a batch
-_BATCHES_KEPT = 16
 _PART_SIZE = 256  # commands of a graph that is not native, in one batch
 _SLICE = 32  # commands of a graph that are recorded between two looks at the clock
 _WAIT_NANOSECONDS = 100_000_000
@@ -49,12 +47,12 @@ class VulkanBackend:
         self._side_recorders: dict[tuple[int, Queue], Recorder] = {}
         self._spare_timestamps: list[Timestamps] = []
         self._timestamps: list[Timestamps] = []
-        # Iterative work sends the same batch again and again. The second one is kept.
-        self._seen: set[int] = set()
-        self._kept: dict[object, list[Recording]] = {}
         try:
             self._recorder = self._add_recorder(context.queue)
             self._recorder.spare_scratch.append(self._recorder.scratch(0))
+            self._barrier = Recording(self._recorder, reusable=True)
+            self._barrier.barrier()
+            self._barrier.end()
             # Drivers set a queue up at its first use, which must not be on the loop.
             ticket = self.submit([], timed=False)
             self.wait(ticket, threading.Event())
@@ -79,6 +77,9 @@ class VulkanBackend:
     def copy(self, source: Region, target: Region) -> Copy:
         return Copy(source, target)
 
+    def stage(self, region: Region, staging: Allocation, down: bool) -> Stage:
+        return Stage(region, staging, down)
+
     def fill(self, target: Region, pattern: bytes) -> tuple[Fill, int]:
         return Fill(target, pattern), 1 if 4 % len(pattern) == 0 else 16
 
@@ -101,10 +102,7 @@ class VulkanBackend:
     def submit(self, commands: Sequence[Command], timed: bool) -> Ticket:
         try:
             timestamps = self._take_timestamps() if timed else None
-            if len(commands) >= _WORTH_KEEPING and not timed:
-                recordings = self._recall(commands)
-            else:
-                recordings = self._encode(commands, False, timestamps)
+            recordings = self._encode(commands, timestamps)
             ticket = Ticket(self._recorder.submit(recordings), recordings)
         except DeviceLostError:
             raise
@@ -161,43 +159,20 @@ class VulkanBackend:
             self._check_wait(result)
 
     def close(self) -> None:
-        self._kept.clear()
         for recorder in self._recorders:
             recorder.close()
         for timestamps in self._timestamps:
             timestamps.close()
         self.context.close()
 
-    def _recall(self, commands: Sequence[Command]) -> list[Recording]:
-        key = (
-            tuple([command.op.step for command in commands]),
-            tuple([command.data for command in commands]),
-            tuple([command.level for command in commands]),
-        )
-        recordings = self._kept.get(key)
-        if recordings is not None:
-            return recordings
-        digest = hash(key)
-        again = digest in self._seen
-        recordings = self._encode(commands, again, None)
-        if again:
-            if len(self._kept) >= _BATCHES_KEPT:
-                del self._kept[next(iter(self._kept))]
-            self._kept[key] = recordings
-        else:
-            if len(self._seen) >= 4 * _BATCHES_KEPT:
-                self._seen.clear()
-            self._seen.add(digest)
-        return recordings
-
     def _encode(
-        self, commands: Sequence[Command], reusable: bool, timestamps: Timestamps | None
+        self, commands: Sequence[Command], timestamps: Timestamps | None
     ) -> list[Recording]:
         if len(commands) == 1 and timestamps is None:
             step = commands[0].op.step
-            if type(step) is Replay and not commands[0].level:
-                return [step.recording]
-        recording = Recording(self._recorder, reusable)
+            if type(step) is Replay:
+                return [self._barrier, step.recording] if commands[0].level else [step.recording]
+        recording = Recording(self._recorder)
         recordings = [recording]
         barrier = recording.api.vkCmdPipelineBarrier
         level = 0
@@ -213,7 +188,7 @@ class VulkanBackend:
             if type(step) is Replay:
                 # Barriers reach across command buffers, as long as they are submitted in order.
                 recording.end()
-                recording = Recording(self._recorder, reusable)
+                recording = Recording(self._recorder)
                 recordings += [step.recording, recording]
             else:
                 step.encode(recording, command.data)

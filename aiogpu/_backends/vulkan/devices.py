@@ -152,6 +152,8 @@ def physical_devices() -> list[Physical]:
 
 
 def list_devices() -> list[DeviceInfo]:
+    if ffi.sizeof("void *") < 8:
+        raise UnsupportedError("the Vulkan backend needs a 64-bit Python")
     usable = [physical for physical in physical_devices() if physical.usable]
     nvidia = [physical for physical in usable if physical.properties.vendorID == 0x10DE]
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -79,6 +79,10 @@ _GROUPS: list[tuple[str, str, tuple[int, int], str, dict[str, str]]] = [
         {"shaderZeroInitializeWorkgroupMemory": "zero_initialize_workgroup"},
     ),
     (
+        "Robustness2FeaturesEXT", "ROBUSTNESS_2_FEATURES_EXT", _NEVER, "VK_EXT_robustness2",
+        {"robustBufferAccess2": "exact_bounds"},
+    ),
+    (
         "ShaderAtomicFloatFeaturesEXT", "SHADER_ATOMIC_FLOAT_FEATURES_EXT", _NEVER,
         "VK_EXT_shader_atomic_float",
         {
@@ -117,7 +121,7 @@ class Features:
             )
             groups.append((struct, fields))
         lib.vkGetPhysicalDeviceFeatures2(physical, self.chain)
-        # Buffers share allocations, so a shader that strays must not reach its neighbours.
+        # Keeps a stray shader inside the allocation; with "exact_bounds", inside its own buffer.
         self._keep_only(self.chain.features, {**_CORE, "robustBufferAccess": "robust_access"})
         for struct, fields in groups:
             self._keep_only(struct[0], fields)

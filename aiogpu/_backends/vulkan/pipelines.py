@@ -154,6 +154,7 @@ def _check_limits(signature: Signature, limits: Any) -> None:
         ("sets", max((p.set + 1 for p in bound), default=0), limits.maxBoundDescriptorSets),
         ("storage buffers", kinds.count("buffer"), limits.maxPerStageDescriptorStorageBuffers),
         ("uniform blocks", kinds.count("uniform"), limits.maxPerStageDescriptorUniformBuffers),
+        ("buffers in all", len(bound), limits.maxPerStageResources),
         ("bytes in a uniform block", uniform, limits.maxUniformBufferRange),
         # Drivers make tables as long as the highest binding number.
         ("as a binding number", max((p.binding for p in bound), default=0), 65535),

@@ -57,6 +57,7 @@ class Recorder:
         )
         self._submit = Structs().new("VkSubmitInfo", "SUBMIT_INFO")
         self._submit_pointer = pointer(self._submit)
+        self._make_room(4)
 
     def command_buffer(self) -> ctypes.c_void_p:
         if self.spare_buffers:
@@ -89,15 +90,21 @@ class Recorder:
         else:
             self._fences.append(context.create("Fence", "FENCE"))
             fence = pointer(self._fences[-1])
-        buffers = ffi.new("uintptr_t[]", [recording.handle.value for recording in recordings])
+        if len(recordings) > len(self._buffers):
+            self._make_room(len(recordings))
+        for index, recording in enumerate(recordings):
+            self._buffers[index] = recording.handle.value
         self._submit.commandBufferCount = len(recordings)
-        self._submit.pCommandBuffers = ffi.cast("VkCommandBuffer *", buffers)
         with self.queue.lock:
             result = context.quick.vkQueueSubmit(self.queue.handle, 1, self._submit_pointer, fence)
         if result:
             self.spare_fences.append(fence)
             check(result, "submitting")
         return fence
+
+    def _make_room(self, count: int) -> None:
+        self._buffers = ffi.new("uintptr_t[]", count)
+        self._submit.pCommandBuffers = ffi.cast("VkCommandBuffer *", self._buffers)
 
     def close(self) -> None:
         self.context.destroy("CommandPool", self._pool)

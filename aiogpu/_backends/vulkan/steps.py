@@ -87,6 +87,25 @@ class Copy:
             recording.writes_host = True
 
 
+class Stage:
+    __slots__ = ("_device", "_down", "_offset", "_size", "_staging")
+
+    def __init__(self, region: Region, staging: Allocation, down: bool) -> None:
+        self._device, self._staging = region.allocation.handle, staging.handle
+        self._offset, self._size = region.offset, region.size
+        self._down = down
+
+    def encode(self, recording: Recording, offset: int) -> None:
+        copy = recording.api.vkCmdCopyBuffer
+        if self._down:
+            where = _COPY.pack(self._offset, offset, self._size)
+            copy(recording.handle, self._device, self._staging, 1, where)
+            recording.writes_host = True
+        else:
+            where = _COPY.pack(offset, self._offset, self._size)
+            copy(recording.handle, self._staging, self._device, 1, where)
+
+
 class Fill:
     """Vulkan fills whole aligned words with one word. All else is copied from a seed."""
 

@@ -45,7 +45,8 @@ class Timestamps:
         ):
             return []
         period = context.physical.limits.timestampPeriod * 1e-9
-        seconds = [tick * period for tick in ticks]
+        mask = (1 << context.physical.families[context.queue.family].timestampValidBits) - 1
+        seconds = [(ticks[0] + (tick - ticks[0] & mask)) * period for tick in ticks]  # it may wrap
         return list(zip(seconds[::2], seconds[1::2], strict=True))
 
     def close(self) -> None:
