@@ -120,7 +120,7 @@ set_up_tests() {
     has glslangValidator || tools+=(glslang-tools)
     has glslc || tools+=(glslc)
     has spirv-val || tools+=(spirv-tools)
-    has chromium || has chromium-browser || has google-chrome || tools+=(chromium)
+    has chromium || has chromium-browser || tools+=(chromium)
     [ "${AIOGPU_TEST_VALIDATION:-1}" = 0 ] || has_validation_layer ||
         tools+=(vulkan-validationlayers)
     works opencl || drivers+=("${opencl_packages[@]}")

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import textwrap
 from importlib import metadata
@@ -105,6 +106,8 @@ def _cure(info: DeviceInfo) -> str:
             return ""  # the error has said what to install
     elif "Portable Computing Language" in info.driver and not shutil.which("ld"):
         return "PoCL needs the linker `ld` on the PATH: install the package binutils."
+    elif info.kind == "cpu" and "Intel" in info.driver and " " in sys.prefix:
+        return f"Intel's runtime does not start from a path with a space in it: move {sys.prefix}."
     return f"Update this driver, or {discovery.CURES[info.backend]}."
 
 

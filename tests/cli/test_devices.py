@@ -80,6 +80,17 @@ def test_a_device_that_does_not_answer_fails(run, monkeypatch):
     assert "did not end within" in out
 
 
+@pytest.mark.parametrize(
+    ("driver", "cure"),
+    [("Portable Computing Language 3.1", "binutils"), ("Intel(R) OpenCL", "move /my projects")],
+)
+def test_known_troubles_of_cpu_drivers_get_their_own_cure(monkeypatch, driver, cure):
+    info = dataclasses.replace(discovery.select("opencl"), kind="cpu", driver=driver)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(sys, "prefix", "/my projects/.venv")
+    assert cure in doctor._cure(info)
+
+
 def test_missing_compilers_are_named(run, monkeypatch, capfd):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(locate, "_bundled", lambda name: None)
