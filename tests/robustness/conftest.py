@@ -1,0 +1,20 @@
+import pytest
+
+from tests.robustness.tap import Tap
+
+
+@pytest.fixture
+def tap(monkeypatch):
+    """Open devices after this. Any driver object that the test leaves behind fails it."""
+    tap = Tap(monkeypatch)
+    yield tap
+    tap.resume()
+    assert not tap.leaked()
+
+
+def pytest_terminal_summary(terminalreporter):
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            for name, value in report.user_properties if report.when == "call" else ():
+                if name.endswith(" points"):
+                    terminalreporter.write_line(f"{report.head_line}: {value} {name} tried")

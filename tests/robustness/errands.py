@@ -1,0 +1,54 @@
+"""Small jobs that between them make every kind of driver call. Each checks its result."""
+
+import numpy as np
+
+from tests.kernels import kernel, unbuilt
+
+SMALL = 64
+LARGE = 300_000  # int32s: two pieces for the copier threads
+
+
+async def launches(gpu):
+    add = unbuilt(gpu, "add")
+    y = await gpu.array(np.arange(SMALL, dtype="i4"))
+    for value in (1, 2):
+        add(SMALL, y, value, SMALL)
+    assert np.array_equal(await y.read(), np.arange(SMALL) + 3)
+
+
+async def fills_and_copies(gpu):
+    a, b = await gpu.zeros(SMALL, "u1"), await gpu.empty(SMALL, "u1")
+    a[1:62].fill(7)  # off the word boundary at both ends
+    b.copy_from(a)
+    assert (await b.read()).tolist() == [0] + [7] * 61 + [0] * 2
+
+
+async def large_transfers(gpu):
+    data = np.arange(LARGE, dtype="i4")
+    assert np.array_equal(await (await gpu.array(data)).read(), data)
+
+
+async def pinned_transfers(gpu):
+    host = await gpu.pinned(LARGE, "i4")
+    host[:] = -np.arange(LARGE)
+    buffer = await gpu.array(host)
+    host[:] = 1
+    await buffer[:SMALL].write(host[:SMALL])
+    await buffer.read(out=host)
+    assert (host[:SMALL] == 1).all()
+    assert np.array_equal(host[SMALL:], -np.arange(SMALL, LARGE))
+
+
+async def graphs(gpu):
+    add = await kernel(gpu, "add")
+    y, z = await gpu.zeros(SMALL, "i4"), await gpu.empty(SMALL, "i4")
+    for native in (False, True) if gpu._engine.backend.has_native_graphs else (False,):
+        with gpu.record(native=native) as graph:
+            y.fill(4)
+            add(SMALL, y, 5 + native, SMALL)
+            z.copy_from(y)
+        graph.replay()
+        assert (await z.read() == 9 + native).all()
+
+
+ALL = (launches, fills_and_copies, large_transfers, pinned_transfers, graphs)
