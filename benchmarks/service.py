@@ -1,0 +1,188 @@
+"""A web service on aiogpu, against the same one on pyopencl and threads, over loopback. Linux."""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import mixing, service_load
+from benchmarks.service_load import CONNECTIONS, Connection, Order, Tally, request
+
+PROCESSES = 4 if (os.cpu_count() or 1) >= 8 else 1
+LEAD = 0.15  # seconds of load before each measured stretch
+HEALTH_EVERY = 0.005
+Figures = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, port: int, pid: int, clients: ProcessPoolExecutor, scale: float) -> None:
+        self._port, self._pid, self._clients, self._scale = port, pid, clients, scale
+
+    async def load(
+        self, way: str, seconds: float, rounds: int = 1, rate: float | None = None
+    ) -> tuple[float, Tally]:
+        """Right answers a second, and the tally. A wrong answer ends the benchmark."""
+        seconds *= self._scale
+        start, share = time.monotonic() + LEAD, rate and rate / PROCESSES
+        connections = (4 if rate else 1) * CONNECTIONS // PROCESSES
+        order = Order(self._port, way, rounds, connections, start, start + seconds, share)
+        submit = asyncio.get_running_loop().run_in_executor
+        parts = [submit(self._clients, service_load.run, order) for _ in range(PROCESSES)]
+        total = Tally()
+        for part in await asyncio.gather(*parts):
+            if part.wrong:
+                raise AssertionError(f"{way} gave {part.wrong} wrong answers")
+            total.latencies += part.latencies
+            total.refused += part.refused
+            total.unsent += part.unsent
+        return len(total.latencies) / seconds, total
+
+    async def compare(self, ways: list[str]) -> Figures:
+        await self.load("ceiling", 0.5)  # the clients' processes start
+        peers = {way: (await self.load(way, 0.5))[0] for way in ways if way.startswith("pyopencl")}
+        chosen = ["aiogpu", "batcher", *sorted(peers, key=peers.__getitem__)[-1:], "ceiling"]
+        runs: dict[str, list[tuple[float, Tally]]] = {way: [] for way in chosen}
+        for _ in range(4):
+            for way in chosen:
+                runs[way].append(await self.load(way, 0.8))
+        figures = {
+            way: {
+                "requests_per_second": statistics.median(rate for rate, _ in results),
+                "each_round": [rate for rate, _ in results],
+                "p99_ms": p99_ms([one for _, tally in results for one in tally.latencies]),
+            }
+            for way, results in runs.items()
+        }
+        return {"ways": figures, "pyopencl_trials": peers}
+
+    async def health_during_build(self) -> Figures:
+        builder, prober = await Connection.open(self._port), await Connection.open(self._port)
+        building = asyncio.create_task(builder.ask(request("POST", "/build")))
+        start = due = time.monotonic()
+        latencies = []
+        while not building.done():
+            await asyncio.sleep(due - time.monotonic())
+            if (await prober.ask(request("GET", "/health")))[0] != 200:
+                raise AssertionError("the health route failed")
+            # From when it was due: a stall then counts for every probe that it held back.
+            latencies.append(time.monotonic() - due)
+            due += HEALTH_EVERY
+        if building.result() != (200, b"false"):
+            raise AssertionError(f"the build failed or was cached: {building.result()}")
+        builder.close()
+        prober.close()
+        return {
+            "build_seconds": time.monotonic() - start,
+            "probes": len(latencies),
+            "p99_ms": p99_ms(latencies),
+            "max_ms": 1000 * max(latencies),
+        }
+
+    async def overload(self, light_rate: float, most_rounds: int) -> Figures:
+        # Requests are made heavier until the device is the limit. If HTTP were, the excess would
+        # wait in the sockets, where the service can neither see nor refuse it.
+        rounds = 64
+        while (await self.load("aiogpu", 0.25, rounds))[0] > light_rate / 6:
+            if 4 * rounds > most_rounds:
+                break
+            rounds *= 4
+        capacity = max((await self.load("aiogpu", 1.5, rounds))[0], 1)
+        seconds, resident = 5, []
+        loading = asyncio.create_task(self.load("aiogpu", seconds, rounds, rate=2 * capacity))
+        while not loading.done():
+            await asyncio.wait([loading], timeout=0.25 * self._scale)
+            pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
+            resident.append(pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
+        answered, tally = loading.result()
+        settled = resident[len(resident) // 4 :]  # by then every connection has been used
+        return {
+            "rounds": rounds,
+            "capacity": capacity,
+            "right_per_second": answered,
+            "refused_per_second": tally.refused / seconds / self._scale,
+            "unsent": tally.unsent,
+            "resident_mib": resident,
+            "growth_mib": max(settled) - settled[0],
+        }
+
+
+def p99_ms(latencies: list[float]) -> float | None:
+    return 1000 * float(np.percentile(latencies, 99)) if latencies else None
+
+
+async def measure(port: int, pid: int, clients: ProcessPoolExecutor, scale: float) -> Figures:
+    connection = await Connection.open(port)
+    about = json.loads((await connection.ask(request("GET", "/health")))[1])
+    connection.close()
+    bench = Bench(port, pid, clients, scale)
+    report = {"device": about["device"], **await bench.compare(about["ways"])}
+    report["health"] = await bench.health_during_build()
+    most_rounds = mixing.CPU_ROUNDS if about["kind"] == "cpu" else 1 << 23
+    light_rate = report["ways"]["aiogpu"]["requests_per_second"]
+    report["overload"] = await bench.overload(light_rate, most_rounds)
+    return report
+
+
+def show(report: Figures) -> None:
+    ways, health, overload = report["ways"], report["health"], report["overload"]
+    peer = next((ways[way]["requests_per_second"] for way in ways if "pyopencl" in way), None)
+    print(f"{report['device']}; {CONNECTIONS} connections\n")
+    print("| way | requests/s | p99, ms | rate over pyopencl's |\n|---|---|---|---|")
+    for way, row in ways.items():
+        rate = row["requests_per_second"]
+        ratio = f"{rate / peer:.2f}" if peer else ""
+        print(f"| {way} | {rate:,.0f} | {row['p99_ms'] or float('nan'):.1f} | {ratio} |")
+    print(
+        f"\nHealth during a cold build of {health['build_seconds']:.1f} s: "
+        f"p99 {health['p99_ms']:.1f} ms (target under 20), worst {health['max_ms']:.1f} ms"
+    )
+    print(
+        f"At twice a capacity of {overload['capacity']:,.0f}/s: "
+        f"{overload['right_per_second']:,.0f}/s right, {overload['refused_per_second']:,.0f}/s "
+        f"refused with 503, no other answer, {overload['unsent']} not sent; "
+        f"memory grew {overload['growth_mib']:.1f} MiB, to {overload['resident_mib'][-1]:.0f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.service", description=__doc__)
+    parser.add_argument("--device", help="a selector")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the measured times")
+    arguments = parser.parse_args()
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+        port, descriptor = listener.getsockname()[1], listener.fileno()
+        command = [sys.executable, "-m", "benchmarks.service_app", f"--socket={descriptor}"]
+        command += ["--device", arguments.device] if arguments.device else []
+        server = subprocess.Popen(command, pass_fds=[descriptor])
+    try:
+        with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as clients:
+            measuring = measure(port, server.pid, clients, arguments.scale)
+            report = asyncio.run(asyncio.wait_for(measuring, 180 * max(arguments.scale, 1)))
+    finally:
+        server.send_signal(signal.SIGINT)
+        try:
+            server.wait(10)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
+    show(report)
+    if arguments.json:
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

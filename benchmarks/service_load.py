@@ -1,0 +1,117 @@
+"""The clients of benchmarks.service. A lean HTTP client, so that the server is what is measured."""
+
+import asyncio
+import itertools
+import os
+import re
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import uvloop
+
+from benchmarks import mixing
+
+CONNECTIONS = 128  # also the number of requests that the server admits at once
+PASSES = 3
+_LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+
+
+class Connection:
+    @classmethod
+    async def open(cls, port: int) -> "Connection":
+        self = cls()
+        self._reader, self._writer = await asyncio.open_connection("127.0.0.1", port)
+        return self
+
+    async def ask(self, request: bytes) -> tuple[int, bytes]:
+        self._writer.write(request)
+        head = await self._reader.readuntil(b"\r\n\r\n")
+        return int(head[9:12]), await self._reader.readexactly(int(_LENGTH.findall(head)[0]))
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def request(method: str, path: str, body: bytes = b"") -> bytes:
+    head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one process is to send. Times are `time.monotonic`, which processes share."""
+
+    port: int
+    way: str
+    rounds: int
+    connections: int
+    start: float  # of the measured time; sending begins sooner
+    end: float
+    rate: float | None = None  # requests a second, whatever is answered. None: one after another
+
+
+@dataclass
+class Tally:
+    """Of the measured time, except that `wrong` counts every answer."""
+
+    latencies: list[float] = field(default_factory=list)  # of right answers
+    refused: int = 0
+    wrong: int = 0
+    unsent: int = 0  # were due while every connection was busy
+
+
+def run(order: Order) -> Tally:
+    return uvloop.run(asyncio.wait_for(_run(order), order.end - time.monotonic() + 30))
+
+
+def _cases(order: Order) -> list[tuple[bytes, bytes]]:
+    """Requests with their right answers. No two in flight are alike, so a mix-up shows."""
+    shape = (2 * order.connections + 1, mixing.TILE)
+    answers = inputs = np.random.default_rng(os.getpid()).integers(0, 2**32, shape, "u4")
+    for _ in range(0 if order.way == "ceiling" else PASSES):
+        answers = mixing.expected(answers, order.rounds)
+    path = f"/run/{order.way}/{order.rounds}"
+    return [
+        (request("POST", path, words.tobytes()), answer.tobytes())
+        for words, answer in zip(inputs, answers, strict=True)
+    ]
+
+
+async def _run(order: Order) -> Tally:
+    tally, cases = Tally(), itertools.cycle(_cases(order))
+    idle = [await Connection.open(order.port) for _ in range(order.connections)]
+
+    async def one(connection: Connection) -> None:
+        (question, right), sent = next(cases), time.monotonic()
+        status, answer = await connection.ask(question)
+        now = time.monotonic()
+        if status == 503 and order.rate is not None:
+            tally.refused += order.start <= now < order.end
+        elif (status, answer) != (200, right):
+            tally.wrong += 1
+        elif order.start <= now < order.end:
+            tally.latencies.append(now - sent)
+        idle.append(connection)
+
+    async def one_after_another() -> None:
+        while time.monotonic() < order.end:
+            await one(idle.pop())
+
+    async with asyncio.TaskGroup() as group:
+        if order.rate is None:
+            for _ in range(order.connections):
+                group.create_task(one_after_another())
+        else:
+            due = time.monotonic()
+            while (now := time.monotonic()) < order.end:
+                while due <= now:
+                    due += 1 / order.rate
+                    if idle:
+                        group.create_task(one(idle.pop()))
+                    else:
+                        tally.unsent += now >= order.start
+                await asyncio.sleep(0.001)
+    for connection in idle:
+        connection.close()
+    return tally
