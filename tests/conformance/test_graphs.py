@@ -299,8 +299,9 @@ async def test_a_graph_keeps_its_buffers_and_a_replay_outlives_its_graph(gpu, re
 
 @one_loop
 async def test_a_rebound_buffer_is_kept_only_for_its_replay(gpu, record, y):
+    source = await gpu.zeros(64, "i4")
     with record() as graph:
-        y.copy_from(Slot("source", await gpu.zeros(64, "i4")))
+        y.copy_from(Slot("source", source))
     for value in range(4):  # the same memory each time, as another buffer
         graph.replay(source=await gpu.array(np.full(64, value, "i4")))
         assert await holds(y, value)

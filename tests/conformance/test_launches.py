@@ -195,14 +195,6 @@ async def test_5000_launches_on_alternating_buffers(gpu):
     assert statistics.submissions < 2500
 
 
-async def test_a_batch_that_comes_again_sees_new_contents_and_values(gpu):
-    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
-    for start, value in enumerate([1] * 8 + [2, 1]):
-        await y.fill(start)
-        await [add(64, y, value, 64) for _ in range(40)][-1]
-        assert await holds(y, start + 40 * value)
-
-
 async def test_the_loop_turns_while_a_kernel_runs(gpu):
     spin, y = await kernels.kernel(gpu, "spin"), await gpu.zeros(1, "u4")
     last = [spin(1, y, 50) for _ in range(200)][-1]

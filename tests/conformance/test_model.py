@@ -37,6 +37,7 @@ class Run:
         self.blend = await kernels.kernel(self.gpu, "blend")
         for size in [4 * self.unit] * 4 + [LARGE]:
             self.buffers.append(await self.gpu.zeros(size, "u4"))
+        self.iteration = [self.command(kinds="l") for _ in range(24)]
 
     def check(self):
         arrays = [np.zeros(buffer.size, "u4") for buffer in self.buffers]
@@ -61,9 +62,9 @@ class Run:
             if count == 1 or a != b or abs(left.start - right.start) >= size:
                 return places
 
-    def command(self, slot=None):
+    def command(self, slot=None, kinds="lllbcf"):
         """A call to make, and its step. `slot` makes a slot of the value."""
-        kind, value = self.random.choice("lllbcf"), self.random.randrange(2**32)
+        kind, value = self.random.choice(kinds), self.random.randrange(2**32)
         (a, left), (b, right) = self.ranges(2, self.unit if kind in "lb" else 1)
         source, target, n = self.buffers[a][left], self.buffers[b][right], left.stop - left.start
         given = value if slot is None else aiogpu.Slot(slot, value)
@@ -78,9 +79,8 @@ class Run:
             building = kind == "b" and value % 8 == 0
             blend = kernels.unbuilt(self.gpu, "blend") if building else self.blend
             # One size for all, as a CPU driver may compile anew for each.
-            return blend(
-                4 * self.unit, source.readonly() if value % 2 else source, target, given, n
-            )
+            x = source.readonly() if value % 2 else source
+            return blend(4 * self.unit, x, target, given, n)
 
         return call, step
 
@@ -91,6 +91,12 @@ class Run:
     async def queue(self):
         call, step = self.command()
         self.history.append((step, self.somewhere(call)))
+
+    async def iterate(self):
+        """The same launches each time, which the runtime may notice."""
+        if self.random.randrange(2):
+            await self.catch_up()
+        self.history += [(step, call()) for call, step in self.iteration]
 
     async def record(self):
         slots = [self.random.choice([None, "value"]) for _ in range(self.random.randrange(1, 6))]
@@ -178,6 +184,7 @@ class Run:
     async def go(self):
         weights = {
             self.queue: 40,
+            self.iterate: 4,
             self.record: 2,
             self.replay: 10,
             self.transfer: 10,

@@ -1,6 +1,5 @@
 """What only OpenCL kernels take: its scalars, vectors, structs, local memory and variables."""
 
-import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -188,7 +187,6 @@ async def test_program_variables_order_replays_made_while_building(gpu, apart):
     with gpu.record() as graph:
         program.push(1, ys[1], 2)
     tasks = [program.push(1, ys[0], 1), graph.replay(), program.push(1, ys[2], 3)]
-    await program
-    with anyio.fail_after(20):
-        await tasks[0]
+    for task in tasks:
+        await task
     assert (await counts(ys))[2] == 123

@@ -198,8 +198,8 @@ async def test_uploads_that_have_returned_are_never_withdrawn(gpu, n):
     with contextlib.suppress(Abort):
         async with gpu.stream() as stream:
             gate = kernels.hold(stream)
-            task = spare.fill(1)
             zeros, ones = await gpu.zeros(n, "i4"), await gpu.array(np.ones(n, "i4"))
+            task = spare.fill(1)
             await written.write(np.full(n, 2, "i4"))
             raise Abort
     gate.open()
