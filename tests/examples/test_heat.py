@@ -1,0 +1,44 @@
+"""The heat solver."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from examples import heat
+
+
+def test_numpy_spreads_a_point_as_the_heat_equation_says():
+    start = np.zeros((81, 81))
+    start[40, 40] = 1
+    spread = heat.solve_with_numpy(start, "copper", 1)[-1].sum(axis=0)
+    variance = (spread * (np.arange(81) - 40) ** 2).sum()
+    assert variance == pytest.approx(2 * heat.DIFFUSIVITY["copper"] * heat.DT * heat.STEPS)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_each_metal_matches_numpy_and_keeps_its_heat(gpu):
+    start = heat.branded_plate(37)
+    histories = await heat.solve(gpu, start, 2)
+    for metal in heat.DIFFUSIVITY:
+        expected = heat.solve_with_numpy(start, metal, 2)
+        np.testing.assert_allclose(histories[metal], expected, atol=heat.TOLERANCE)
+        assert histories[metal][-1].mean() == pytest.approx(start.mean(), rel=1e-4)
+    assert gpu.statistics().launches == 2 * 2 * heat.STEPS
+
+
+def arguments(selector, path):
+    return ["--device", selector, "--size", "37", "--replays", "1", "--output", str(path)]
+
+
+def test_it_plots_and_reports(selector, tmp_path, capfd):
+    assert heat.main(arguments(selector, tmp_path / "plot.png")) == 0
+    assert "agrees with NumPy" in capfd.readouterr().out
+    with Image.open(tmp_path / "plot.png") as plot:
+        assert len(plot.getcolors(1 << 24)) > 256
+
+
+def test_a_wrong_kernel_is_noticed(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(heat, "GLSL", heat.GLSL.replace("4.0 *", "4.001 *"))
+    assert heat.main(arguments("vulkan", tmp_path / "plot.png")) == 1
+    assert "DIFFERS FROM NumPy" in capfd.readouterr().out

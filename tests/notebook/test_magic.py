@@ -1,0 +1,141 @@
+"""The %%aiogpu cell magic."""
+
+import pytest
+
+SOURCES = {
+    "opencl": "kernel void put(global int *y) {\n    y[0] = VALUE;\n}",
+    "vulkan": """#version 450
+layout(binding = 0) buffer Y { int y[]; };
+void main() {
+    y[0] = VALUE;
+}""",
+}
+KERNEL = {"opencl": "put", "vulkan": "main"}
+OTHER = {"opencl": "vulkan", "vulkan": "opencl"}
+
+
+def result(notebook, kernel):
+    code = f"y = await gpu.zeros(1, 'i4')\n{kernel}(1, y)\nprint((await y.read())[0])"
+    return int(notebook.ok(code).text)
+
+
+def test_a_name_gets_the_program_which_is_shown_built(notebook, backend):
+    notebook.ok("seven = 7")
+    cell = notebook.ok(f"%%aiogpu mine -D VALUE={{seven}}\n{SOURCES[backend]}")
+    assert "built" in cell.html and KERNEL[backend] in cell.html
+    assert result(notebook, f"mine.{KERNEL[backend]}") == 7
+
+
+def test_without_a_name_each_kernel_gets_its_own(notebook, backend):
+    notebook.ok(f"%%aiogpu -DVALUE\n{SOURCES[backend]}")
+    assert result(notebook, KERNEL[backend]) == 1
+
+
+def test_headers_beside_the_notebook_are_found(notebook, backend):
+    notebook.ok("%%writefile value.h\n#define VALUE 12")
+    source = SOURCES[backend].replace("    y[0]", '#include "value.h"\n    y[0]')
+    notebook.ok(f"%%aiogpu mine\n{source}")
+    assert result(notebook, f"mine.{KERNEL[backend]}") == 12
+
+
+@pytest.mark.parametrize("above", ["", "\n\n"])
+def test_an_error_fails_the_cell_at_its_own_line(notebook, backend, above):
+    notebook.ok("mine = 'as before'")
+    code = f"{above}%%aiogpu mine\n{SOURCES[backend]}"
+    cell = notebook.run(code)
+    line = code.split("\n").index("    y[0] = VALUE;") + 1
+    assert cell.error == "BuildError"
+    assert f"cell:{line}:12: error" in cell.traceback and "y[0] = VALUE;" in cell.traceback
+    assert ".py" not in cell.traceback
+    notebook.ok("assert mine == 'as before'")
+
+
+@pytest.mark.parametrize("backend", ["vulkan"], indirect=True)
+def test_an_es_shader_keeps_its_version_first_and_its_lines(notebook):
+    code = f"%%aiogpu mine\n{SOURCES['vulkan'].replace('450', '310 es')}"
+    cell = notebook.run(code)
+    assert "cell:5:12: error" in cell.traceback and "version" not in cell.traceback
+
+
+def test_the_loop_turns_during_the_build(notebook, backend):
+    watch = """
+async def watch():
+    await kernels.until(lambda: gpu._engine.building)
+watcher = asyncio.create_task(watch())
+"""
+    notebook.ok(watch)
+    notebook.ok(f"%%aiogpu mine -D VALUE=901\n{SOURCES[backend]}")
+    notebook.ok("assert watcher.done()\nwatcher.result()")
+
+
+@pytest.mark.parametrize("backend", ["opencl"], indirect=True)
+def test_an_interrupt_stops_the_build(notebook):
+    # A type of 2**48 parts keeps the compiler busy for good.
+    doublings = [f"typedef struct {{ E{i} a, b; }} E{i + 1};" for i in range(48)]
+    endless = ["typedef struct {} E0;", *doublings]
+    endless += ["void take(E48 e) {}", "kernel void stuck() { E48 e; take(e); }"]
+    announce = """
+def announce():
+    get_ipython().events.unregister("pre_execute", announce)
+    asyncio.get_running_loop().call_soon(lambda: print("building", flush=True))
+get_ipython().events.register("pre_execute", announce)
+"""
+    notebook.ok(announce)
+    cell = notebook.run("\n".join(["%%aiogpu never", *endless]), interrupt_at="building")
+    assert cell.error in ("KeyboardInterrupt", "CancelledError")
+    notebook.ok("assert not gpu._engine.building and 'never' not in globals()")
+
+
+def test_a_cell_for_the_other_backend_is_skipped(notebook, backend):
+    cell = notebook.ok(f"%%aiogpu skipped --only {OTHER[backend]}\nnot even code")
+    assert not cell.shown
+    notebook.ok("assert 'skipped' not in globals()")
+
+
+def test_among_several_devices_one_must_be_picked(notebook, backend):
+    notebook.ok("second = await aiogpu.open()")
+    try:
+        cell = notebook.run(f"%%aiogpu mine -DVALUE\n{SOURCES[backend]}")
+        assert cell.error == "UsageError" and "(gpu, second)" in cell.stderr
+        notebook.ok(f"%%aiogpu mine -DVALUE --device second\n{SOURCES[backend]}")
+        notebook.ok(f"await mine.{KERNEL[backend]}(1, await second.zeros(1, 'i4'))")
+    finally:
+        notebook.ok("await second.aclose()")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--unknown", "unrecognized arguments"),
+        ("2fast", "can't be the name"),
+        ("class", "can't be the name"),
+        ("--device np", "'np' is none"),
+        ("-D 'open", "No closing quotation"),
+    ],
+)
+def test_a_bad_line_is_explained(notebook, line, reason):
+    cell = notebook.run(f"%%aiogpu {line}\nsource")
+    assert cell.error == "UsageError" and reason in cell.stderr
+
+
+def test_called_without_await_it_sets_the_variable_later(notebook, backend):
+    notebook.ok(
+        f"_ = get_ipython().run_cell_magic('aiogpu', 'later -DVALUE', {SOURCES[backend]!r})"
+    )
+    notebook.ok("await kernels.until(lambda: 'later' in globals())")
+    assert result(notebook, f"later.{KERNEL[backend]}") == 1
+
+
+def test_the_extension_can_be_loaded_again(notebook, backend):
+    count = "print(len(get_ipython().input_transformers_post))"
+    before = notebook.ok(count).text
+    notebook.ok("%reload_ext aiogpu")
+    assert notebook.ok(count).text == before
+    assert "built" in notebook.ok(f"%%aiogpu mine -DVALUE\n{SOURCES[backend]}").html
+
+
+def test_with_no_open_device_it_says_how_to_open_one(notebook):
+    notebook.ok("await gpu.aclose()")
+    cell = notebook.run("%%aiogpu\nsource")
+    notebook.ok("gpu = await aiogpu.open()")
+    assert cell.error == "UsageError" and "await aiogpu.open()" in cell.stderr
