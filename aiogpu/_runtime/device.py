@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._errors import ArgumentError
-from aiogpu._runtime import display, hosts, sources
+from aiogpu._runtime import display, hosts, interrupts, sources
 from aiogpu._runtime.buffer import Buffer, allocate, fill_op
 from aiogpu._runtime.closing import close
 from aiogpu._runtime.driver import Driver
@@ -167,7 +167,7 @@ class Device:
         await anyio.lowlevel.checkpoint()
         engine.check()
         lease = await engine.pinned.obtain(size)
-        return np.asarray(_PinnedMemory(engine.driver, lease)).view(checked).reshape(sizes)
+        return np.asarray(_PinnedMemory(engine, lease)).view(checked).reshape(sizes)
 
     def stream(self, priority: int = 0) -> Stream:
         """A stream, for `async with`. Work of higher priority is submitted first."""
@@ -252,10 +252,11 @@ class Device:
 class _PinnedMemory:
     """The base of a pinned array. While it lives, so does the memory, even past closing."""
 
-    def __init__(self, driver: Driver, lease: Lease) -> None:
-        self._driver = driver
-        self._lease = lease
-        driver.pin(+1)
+    def __init__(self, engine: Engine, lease: Lease) -> None:
+        self._driver = engine.driver
+        self._engine = weakref.ref(engine)
+        engine.pins[id(self)] = lease
+        engine.driver.pin(+1)
         block = lease.block
         address = block.slab.allocation.address + block.offset
         self.__array_interface__ = {
@@ -266,10 +267,13 @@ class _PinnedMemory:
         }
 
     def __del__(self) -> None:
+        if (engine := self._engine()) is not None:
+            del engine.pins[id(self)]
         self._driver.pin(-1)
 
 
 def _abandon(driver: Driver, name: str) -> None:
+    interrupts.release(id(driver))
     if driver.pid == os.getpid():
         if threading.main_thread().is_alive():  # at exit, the driver looks after itself
             driver.shut_down()

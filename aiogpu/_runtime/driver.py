@@ -115,10 +115,7 @@ class Driver:
                 threads.stop()
             for threads in (self.waiter, self.allocator, self.copiers):
                 threads.join()
-            try:
-                self.backend.finish()
-            except Error:
-                self.backend.finish()  # if it fails again, all is leaked
+            self.backend.finish()
             if self.exiting:
                 return  # a loop on a daemon thread may still be using it
             for allocation in list(self._allocations):

@@ -19,7 +19,7 @@ from aiogpu._runtime import interrupts
 from aiogpu._runtime.completion import Completion, Observer
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
-from aiogpu._runtime.pool import Pool
+from aiogpu._runtime.pool import Lease, Pool
 from aiogpu._runtime.reports import Reports
 from aiogpu._runtime.runs import Repeats, Run, RunTask
 from aiogpu._runtime.task import Task
@@ -79,6 +79,8 @@ class Engine:
         self.transfers = Transfers(self)
         self.costs: dict[object, Cost] = {}  # of fills and copies, by size
         self.nowhere = Span(Memory(1, FILLED), 0, 1)  # stands for all empty buffers
+        # Of pinned arrays, which must not refer to us: the collector can't see through an array.
+        self.pins: dict[int, Lease] = {}
         self.dropped: deque[Callable[[], None]] = deque()  # notes that destructors have left
         self.chores: deque[Iterator[None]] = deque()  # long work on the loop, done in slices
         self.on_stop: Callbacks = {}  # called with the error when the device closes or is lost
@@ -101,6 +103,7 @@ class Engine:
         self._paced = 0
         self._paces = 0
         _engines.add(self)
+        interrupts.hold(id(driver))
         interrupts.protect_on_trio(Engine.run, Engine.queue, Engine.withdraw, Engine.collect)
 
     # Who may call
@@ -125,6 +128,7 @@ class Engine:
     def check(self) -> None:
         if self.stopped is not None:
             raise self.stopped()
+        interrupts.guard()
         if self._running() is not self._token or self.forked or self._run is not None:
             self.check_loop()
 
@@ -169,6 +173,7 @@ class Engine:
         if lane is self._streak_lane:
             streak = self._streak = self._streak + 1
         else:
+            interrupts.guard()
             self._end_run()
             self._streak_lane = lane
             streak = self._streak = 1
@@ -296,7 +301,6 @@ class Engine:
 
     def wake(self) -> None:
         if not self._scheduled and self.stopped is None:
-            interrupts.guard()
             self._scheduled = True
             self.loop.soon(self._turn)
 
@@ -347,13 +351,11 @@ class Engine:
             self.loop.soon(self._turn)
         else:
             self._scheduled = False
-            interrupts.unguard()
 
     def _woken(self, failure: DeviceLostError | None) -> None:
         if failure is not None:
             self.lose(failure)
         elif not self._scheduled and self.stopped is None:
-            interrupts.guard()
             self._scheduled = True
             self._turn()
 
@@ -454,7 +456,7 @@ class Engine:
         self.scheduler.ready.clear()
         call_all(self.on_stop, self.stopped())
         call_all(self._drained)
-        interrupts.unguard()
+        interrupts.release(id(self.driver))
 
     def _set_speed(self) -> None:
         careful = self.stopped or self.forked or self.completion.observers

@@ -2,12 +2,14 @@
 
 `asyncio.run` turns Ctrl-C into a cancellation, and needs none of this. But a notebook's plain cell
 and `run_until_complete` leave Python's default handler in place, which raises at any bytecode.
-While a device has a turn pending, that handler is wrapped so that it tries again a moment later.
+While a device is open, that handler is wrapped so that it tries again a moment later.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes enums, which takes microseconds
 import _thread
+import asyncio
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -15,16 +17,25 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _FRAGILE = tuple(os.path.join(_PACKAGE, name) for name in ("_runtime", "_scheduling", "_backends"))
+_LOOP = (asyncio.events.__file__, asyncio.base_events.__file__)  # may hold a callback of ours
+_holders: set[int] = set()  # the open devices
 _SIGINT, _DEFAULT, _current = _signal.SIGINT, _signal.default_int_handler, _signal.getsignal
 
 
 def guard() -> None:
-    if _current(_SIGINT) is _DEFAULT and threading.current_thread() is threading.main_thread():
+    """Called again and again, since a notebook puts the default back for each cell."""
+    if _current(_SIGINT) is _DEFAULT and _on_main_thread():
         _signal.signal(_SIGINT, _handle)
 
 
-def unguard() -> None:
-    if _current(_SIGINT) is _handle and threading.current_thread() is threading.main_thread():
+def hold(key: int) -> None:
+    _holders.add(key)
+    guard()
+
+
+def release(key: int) -> None:
+    _holders.discard(key)
+    if not _holders and _current(_SIGINT) is _handle and _on_main_thread():
         _signal.signal(_SIGINT, _DEFAULT)
 
 
@@ -35,10 +46,23 @@ def protect_on_trio(*functions: Callable[..., object]) -> None:
         trio.lowlevel.enable_ki_protection(function)  # type: ignore[union-attr]
 
 
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def _handle(number: int, frame: FrameType | None) -> None:
-    while frame is not None:
-        if frame.f_code.co_filename.startswith(_FRAGILE):
-            threading.Timer(0.001, _thread.interrupt_main).start()
-            return
+    fragile = frame is not None and frame.f_code.co_filename in _LOOP
+    while frame is not None and not fragile:
+        fragile = frame.f_code.co_filename.startswith(_FRAGILE)
         frame = frame.f_back
-    raise KeyboardInterrupt
+    if not fragile:
+        raise KeyboardInterrupt
+    threading.Timer(0.001, _interrupt_again).start()
+
+
+def _interrupt_again() -> None:
+    if hasattr(signal, "pthread_kill"):
+        # A real signal, because by now the loop may be asleep.
+        signal.pthread_kill(threading.main_thread().ident or 0, _SIGINT)
+    else:
+        _thread.interrupt_main()

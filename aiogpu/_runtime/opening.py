@@ -13,6 +13,7 @@ from aiogpu._errors import ArgumentError, Error
 from aiogpu._runtime.device import Device
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.jupyter import wake_on_signals
 from aiogpu._runtime.loop import current_loop, in_thread
 from aiogpu._runtime.sources import check_seconds
 
@@ -96,6 +97,8 @@ class Opening:
             await device.__aexit__(kind, error, traceback)
 
     async def _open(self) -> Device:
+        wake_on_signals()
+
         def load() -> tuple[DeviceInfo, Driver]:
             info = discovery.select(self._selector)
             return info, Driver(info, self._cache_dir)

@@ -47,6 +47,7 @@ class Build:
         self.needed = 0  # by graphs and by `stream.after`
         self.links: list[weakref.ref[Build]] = []  # that it is a unit of
         self._deferred: dict[str, deque[tuple[Command, Call]]] = {}
+        self._unshared: dict[Command, None] = {}  # deferred, and not entered on the variables
         self._failures: dict[int, Failure] = {}
         self._globals = Span(Memory(1, FILLED), 0, 1)
         self._context = copy_context()
@@ -91,6 +92,11 @@ class Build:
 
     def guess_globals(self) -> Op:
         """Stands for the program's own variables, in case it turns out to have some."""
+        # A replay is about to be entered on them, so the launches ahead of it must be.
+        for command in self._unshared:
+            if command.state == PENDING:
+                self.engine.scheduler.share(command, self._globals)
+        self._unshared.clear()
         guess = Op(self.name, None, (), (self._globals,), Cost(0))
         guess.inputs = guess.spoils = []
         return guess
@@ -101,6 +107,7 @@ class Build:
     def defer(self, command: Command, call: Call) -> None:
         """Takes a held launch, and lets it go once its kernel is built or has failed."""
         self._deferred.setdefault(call.name, deque()).append((command, call))
+        self._unshared[command] = None
         if self.outcome is not None and call.name not in self.loaded_plans:
             self.engine.start(self._release([call.name]))
 
@@ -164,6 +171,7 @@ class Build:
                 command, call = waiting.pop()
                 if command.state == PENDING:
                     self._resolve(command, call)
+                self._unshared.pop(command, None)
                 yield
         self.plans.update({n: self.loaded_plans[n] for n in names if n in self.loaded_plans})
         call_all(self.callbacks)
@@ -180,7 +188,12 @@ class Build:
             except Error as refusal:
                 failure = Failure(refusal, command)
             else:
-                self.engine.scheduler.become(command, op, self.plan_of(call.name).shared)
+                guess = command.op
+                guess.take_on(op)
+                # It stays entered as a writer, but needs and spoils only what it really does.
+                guess.inputs, guess.spoils = op.inputs, op.spoils
+                if command in self._unshared and self.plan_of(call.name).shared:
+                    self.engine.scheduler.share(command, self._globals)
         command.failure = command.failure or failure
         self.engine.lift(command)
 

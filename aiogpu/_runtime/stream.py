@@ -104,7 +104,10 @@ class Stream:
                 await StreamFence(engine, engine.scheduler.add_fence(lane, lane))
         finally:
             if lane.commands and engine.stopped is None:
+                afters = list(self._afters)
                 for command in engine.scheduler.tail(lane):
+                    while afters and afters[-1].marker.seq > command.seq:
+                        afters.pop().drop_if_unused()
                     if not engine.withdraw(command):
                         break
             for after in reversed(list(self._afters)):
@@ -132,7 +135,7 @@ class _After:
             for thing in things
             if isinstance(thing, Task) and thing._engine is engine and _is_queued(thing._command)
         ]
-        self._marker = engine.scheduler.add_marker(lane, own)
+        self.marker = engine.scheduler.add_marker(lane, own)
         active[self] = None
         if earlier is not None and earlier.state == PENDING:
             self._watch(earlier.more().callbacks, lambda: (earlier.state >= DONE, earlier.failure))
@@ -146,7 +149,7 @@ class _After:
         self._arrive(None)
 
     def drop_if_unused(self) -> None:
-        if not self._marker.dependants:
+        if not self.marker.dependants:
             self._end()
 
     def _watch_gate(self, gate: Gate) -> None:
@@ -157,9 +160,9 @@ class _After:
         if command.op is NOTHING and command.state == PENDING:  # a fence: all that is ahead of it
             ledger = command.lane if isinstance(task, StreamFence) else scheduler.ledger
             ahead = (other for other in ledger.commands if other.seq < command.seq)
-            scheduler.boost(ahead, self._marker.priority)
+            scheduler.boost(ahead, self.marker.priority)
         elif task._engine is not self._engine and _is_queued(command):
-            scheduler.boost([command], self._marker.priority)
+            scheduler.boost([command], self.marker.priority)
             command.dependants += 1
             self._undo.append(lambda: setattr(command, "dependants", command.dependants - 1))
         task._engine.wake()
@@ -188,7 +191,7 @@ class _After:
             if loop.running() is not loop.token:
                 loop.from_thread(look)
                 return
-            if arrived or self._marker.state != PENDING:
+            if arrived or self.marker.state != PENDING:
                 return
             # Joined before looking, or a gate that another thread opens just now would be missed.
             callbacks[look] = None
@@ -202,7 +205,7 @@ class _After:
 
     def _arrive(self, failure: Failure | None) -> None:
         self._left -= 1
-        self._marker.failure = self._marker.failure or failure
+        self.marker.failure = self.marker.failure or failure
         if not self._left:
             self._end()
 
@@ -212,13 +215,13 @@ class _After:
             while self._undo:
                 self._undo.pop()()
             # As a chore, since a long chain of markers would otherwise end by recursion.
-            if self._marker.dependants:
+            if self.marker.dependants:
                 self._engine.start(self._end_later())
             else:
-                self._engine.scheduler.end_marker(self._marker)
+                self._engine.scheduler.end_marker(self.marker)
 
     def _end_later(self) -> Any:
-        self._engine.scheduler.end_marker(self._marker)
+        self._engine.scheduler.end_marker(self.marker)
         yield
 
 

@@ -13,17 +13,22 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     reads: dict[Span, None] = {}
     writes: dict[Span, None] = {}
     inputs: dict[Span, None] = {}
-    covers: dict[Span, None] = {}
+    covers: dict[Memory, set[Span]] = {}
     spoils: dict[Span, None] = {}
     for op in dict.fromkeys(ops):
         reads.update(dict.fromkeys(op.reads))
         writes.update(dict.fromkeys(op.writes))
-        inputs.update(dict.fromkeys(span for span in op.inputs if span not in covers))
+        for span in op.inputs:
+            earlier = covers.get(span.memory, ())
+            if not any(c.start <= span.start and span.end <= c.end for c in earlier):
+                inputs[span] = None
         spoils.update(dict.fromkeys(op.spoils))
-        covers.update(dict.fromkeys(op.covers))
+        for span in op.covers:
+            covers.setdefault(span.memory, set()).add(span)
     only_read = [span for span in reads if span not in writes]
     whole = Op(name, None, only_read, writes, Cost(0.0), sum(op.launches for op in ops))
-    whole.inputs, whole.covers, whole.spoils = list(inputs), list(covers), list(spoils)
+    whole.inputs, whole.spoils = list(inputs), list(spoils)
+    whole.covers = [span for spans in covers.values() for span in spans]
     return whole
 
 

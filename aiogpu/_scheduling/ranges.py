@@ -52,6 +52,12 @@ class Memory:
         # The only segment, if it is filled: the common case, which needs no search.
         self.whole = self.segments[0] if content == FILLED else None
 
+    def clear(self) -> None:
+        """Lets go of all that it refers to, until it is `reset` for its next owner."""
+        self.whole = None
+        self.segments.clear()
+        self.faults.clear()
+
     def cut(self, start: int, end: int) -> range:
         """The indices of the segments that make up exactly this range, splitting if need be."""
         if start == 0 and end == self.size:

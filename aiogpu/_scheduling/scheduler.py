@@ -33,7 +33,6 @@ from aiogpu._scheduling.work import (
     WITHDRAWN,
     Command,
     Failure,
-    Op,
 )
 
 _by_level = attrgetter("level")
@@ -82,23 +81,14 @@ class Scheduler:
             except KeyError:
                 self.ready[command.priority] = deque([command])
 
-    def become(self, command: Command, op: Op, shared: Span | None) -> None:
-        """Gives a held command, whose accesses were a guess, the operation that it stood for.
-
-        `shared` is what the guess couldn't know of: its program's own variables.
-        """
-        guess = command.op
-        guess.take_on(op)
-        guess.inputs = op.inputs
-        # It stays entered as a writer, but if it fails, it spoils only what it really writes.
-        guess.spoils = op.writes
-        if shared is not None:
-            guess.writes.append(shared)
-            guess.memories.append(shared.memory)
-            shared.memory.users += 1
-            earlier = command.deps
-            self._depend(command, track(command, [shared], ()))
-            command.deps = [*earlier, *command.deps]
+    def share(self, command: Command, variables: Span) -> None:
+        """Adds a write of its program's own variables to a held command with its own operation."""
+        op, earlier = command.op, command.deps
+        op.writes = [*op.writes, variables]
+        op.memories.append(variables.memory)
+        variables.memory.users += 1
+        self._depend(command, track(command, [variables], ()))
+        command.deps = [*earlier, *command.deps]
 
     def add_fence(self, lane: Lane, ledger: Ledger) -> Command:
         fence = Command(NOTHING, b"", lane)
@@ -296,8 +286,14 @@ class Scheduler:
             for fence in ledger.settle():
                 fence.state = DONE
                 watched.append(fence)
+        bug = None
         for command in watched:
-            notify(command)
+            try:
+                notify(command)
+            except Exception as error:
+                bug = error  # the others must still hear, as they are in no ledger any more
+        if bug is not None:
+            raise bug
 
     def _fill(self, batch: Batch, queue: deque[Command], weight: int, seconds: float) -> None:
         commands, runnable = batch.commands, batch.runnable
@@ -383,7 +379,7 @@ class Scheduler:
 
     def _free(self, memory: Memory) -> None:
         self.faults.memories.discard(memory)
-        memory.reset(memory.size)
+        memory.clear()
         self.freed.append(memory)
 
     def _note_failure(self, command: Command, failure: Failure) -> None:
@@ -400,7 +396,7 @@ def notify(command: Command) -> None:
     extra = command.extra
     if extra is not None and extra.callbacks:
         callbacks, extra.callbacks = extra.callbacks, {}
-        for callback in callbacks:
+        for callback in list(callbacks):  # one may take itself, or another, out
             callback(command)
 
 

@@ -111,10 +111,10 @@ def classify(status: int, doing: str) -> Error:
 
 
 def lost(status: int, doing: str) -> DeviceLostError:
-    error = DeviceLostError(
-        f"the device failed while {doing} ({status_name(status)}), often because a kernel went "
-        "out of bounds. Close it and open it anew"
-    )
+    cure = ", often because a kernel went out of bounds. Close it and open it anew"
+    if doing == "opening it":
+        cure = "; `aiogpu doctor` may say why"
+    error = DeviceLostError(f"the device failed while {doing} ({status_name(status)}){cure}")
     error.__cause__ = DriverError(status_name(status))
     return error
 

@@ -174,7 +174,9 @@ class OpenCLBackend:
     def finish(self) -> None:
         for queue in self.context.queues:
             # Any other failure means that nothing runs there any more.
-            if self.context.blocking.clFinish(queue) == api.OUT_OF_HOST_MEMORY:
+            if all(
+                self.context.blocking.clFinish(queue) == api.OUT_OF_HOST_MEMORY for _ in range(2)
+            ):
                 raise lost(api.OUT_OF_HOST_MEMORY, "closing it")
 
     def close(self) -> None:

@@ -58,7 +58,7 @@ class VulkanBackend:
             self.wait(ticket, threading.Event())
             self.recycle(ticket)
         except (Error, Refused) as error:
-            context.blocking.vkDeviceWaitIdle(context.device)
+            self.finish()
             self.close()
             raise (error.error if isinstance(error, Refused) else error) from error.__cause__
 
@@ -154,7 +154,8 @@ class VulkanBackend:
         with contextlib.ExitStack() as locks:
             for queue in {context.queue, context.upload_queue, context.download_queue}:
                 locks.enter_context(queue.lock)
-            result = context.blocking.vkDeviceWaitIdle(context.device)
+            wait = context.blocking.vkDeviceWaitIdle
+            result = wait(context.device) and wait(context.device)  # twice, if it fails
         if result != vk.VK_ERROR_DEVICE_LOST:  # a lost device is as idle as it will ever be
             self._check_wait(result)
 
