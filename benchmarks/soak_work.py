@@ -9,8 +9,7 @@ import numpy as np
 
 import aiogpu
 
-GROUP = 64
-SIZE = 256
+SIZE = 256  # every size is whole work-groups
 FRESH_SIZES = (64, 1024, 16384)
 LARGE = 1 << 19  # elements: several pieces for the copier threads
 VARIANTS = 4
@@ -122,7 +121,7 @@ class Worker:
         data, expected = self.data(size), np.zeros(size, "u4")
         x, y = await self.gpu.array(data), await self.gpu.zeros(size, "u4")
         for salt in range(4):
-            self.kernel(size, x, y, salt, local=GROUP)
+            self.kernel(size, x, y, salt)
             mix_in(data, expected, salt)
         del x
         self.count.update(launches=4, fills=1, transfers=1)
@@ -132,7 +131,7 @@ class Worker:
         if self.graph is None or self.random.random() < 0.05:
             with self.gpu.record() as self.graph:
                 for _ in range(4):
-                    self.kernel(SIZE, self.x, self.y, aiogpu.Slot("salt", 0), local=GROUP)
+                    self.kernel(SIZE, self.x, self.y, aiogpu.Slot("salt", 0))
         salt = self.random.randrange(2)
         for _ in range(2):
             self.graph.replay(salt=salt)
@@ -144,7 +143,7 @@ class Worker:
         async with self.gpu.stream() as stream:
             stream.after(gate := aiogpu.Gate())
             self.launch(4)
-            unwanted = [self.kernel(SIZE, self.x, self.y, 1, local=GROUP) for _ in range(3)]
+            unwanted = [self.kernel(SIZE, self.x, self.y, 1) for _ in range(3)]
             await anyio.lowlevel.checkpoint()
             if unwanted[0].withdraw() or not all(task.withdraw() for task in reversed(unwanted)):
                 raise WrongValueError("held work is withdrawn from the last backwards, and only so")
@@ -157,7 +156,7 @@ class Worker:
         with anyio.move_on_after(self.random.choice((0, 1e-4, 1e-3, 1e-2, 0.1))) as scope:
             async with self.gpu.stream():
                 for salt in range(16):
-                    launched.append(self.kernel(SIZE, self.x, self.y, salt, local=GROUP))
+                    launched.append(self.kernel(SIZE, self.x, self.y, salt))
                 await self.y.read(out=out)
                 self.count["transfers"] += 1
         left = out.copy()
@@ -190,15 +189,19 @@ class Worker:
         if time.monotonic() > self.shared.next_cold_build:
             self.shared.next_cold_build = time.monotonic() + COLD_BUILD_SECONDS
             factor = self.random.getrandbits(30) | 1
-        build(self.gpu, factor)(SIZE, self.x, self.y, 5, local=GROUP)
+        build(self.gpu, factor)(SIZE, self.x, self.y, 5)
         mix_in(self.host_x, self.host_y, 5, factor)
         self.count.update(builds=1, launches=1)
 
     def launch(self, count):
-        first = self.random.getrandbits(31)
+        first, kernel, x, y = self.random.getrandbits(31), self.kernel, self.x, self.y
+        # They fold into one step of the model, which would otherwise cost more than they do.
+        factor, times, salts = 1, 0, 0
         for salt in range(first, first + count):
-            self.kernel(SIZE, self.x, self.y, salt, local=GROUP)
-            mix_in(self.host_x, self.host_y, salt)
+            kernel(SIZE, x, y, salt)
+            factor, times, salts = factor * 31, times * 31 + 1, salts * 31 + salt
+        factor, times, salts = (np.uint32(n % 2**32) for n in (factor, times, salts))
+        mix_in(self.host_x * times, self.host_y, salts, factor)
         self.count["launches"] += count
 
     def data(self, size):

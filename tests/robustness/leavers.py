@@ -1,13 +1,16 @@
 """Programs that end at a bad moment: `python -m tests.robustness.leavers NAME SELECTOR`."""
 
 import asyncio
+import atexit
 import contextlib
+import gc
 import json
 import os
 import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import anyio
@@ -59,7 +62,7 @@ async def endless_work(selector):
 
 async def building(selector):
     gpu, _, _ = await start(selector)
-    program = gpu.build(source(gpu.backend, "add"), defines={"NEVER_SEEN": time.time_ns()})
+    program = gpu.build(source(gpu.backend, "add"), defines={"NEVER_SEEN": os.getpid()})
     await until(lambda: program.status != "pending" and children())
 
 
@@ -96,13 +99,20 @@ async def forked(selector):
         with pytest.raises(aiogpu.Error, match="fork"):
             await aiogpu.open(selector)
 
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     if not (pid := os.fork()):
+        signal.alarm(20)  # so that a child that hangs isn't left behind
         asyncio.run(child())
         kept.clear()
-        return  # by the ordinary way out, with its destructors and exit handlers
-    assert os.waitpid(pid, 0)[1] == 0
+        gc.collect()
+        # Python's exit handlers, which ours are among. The drivers' own don't survive a fork, and
+        # closing the parent's loop here would change its selector.
+        atexit._run_exitfuncs()
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert status == 0, f"the child's status was {status}"
     assert (await y[:64].read() == 2).all()
-    await unbuilt(gpu, "add", defines={"NEVER_SEEN": time.time_ns()})
+    await unbuilt(gpu, "add", defines={"NEVER_SEEN": os.getpid()})
 
 
 async def interrupted(selector):
@@ -122,10 +132,6 @@ if __name__ == "__main__":
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with pytest.raises(KeyboardInterrupt):
             anyio.run(interrupted, selector, backend=name.partition("_on_")[2])
-    elif name == "forked":
-        # Not asyncio.run, whose clean-up in the child would change the parent's selector.
-        kept.append(loop := asyncio.new_event_loop())
-        loop.run_until_complete(forked(selector))
     else:
         asyncio.run(globals()[name](selector))
     print(json.dumps([time.monotonic(), children()]), flush=True)

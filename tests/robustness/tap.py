@@ -56,9 +56,12 @@ class Tap:
         self.on_loop = set()  # what the main thread has called
         self.reset()
         for owner in (opencl.Functions, vulkan.Functions):
+            monkeypatch.setattr(owner, "__init__", self._claiming(owner.__init__))
             monkeypatch.setattr(owner, "_resolve", self._resolver(owner._resolve))
-        find = self._resolver(command_buffers.Extension.__getattr__)
-        monkeypatch.setattr(command_buffers.Extension, "__getattr__", _remembering(find))
+        extension = command_buffers.Extension
+        monkeypatch.setattr(extension, "__init__", self._claiming(extension.__init__))
+        find = self._resolver(extension.__getattr__)
+        monkeypatch.setattr(extension, "__getattr__", _remembering(find))
         monkeypatch.setattr(vulkan_context, "lib", _Loader(vulkan_context.lib, self))
 
     def reset(self):
@@ -102,7 +105,20 @@ class Tap:
         return lambda *arguments: self._call(name, function, arguments)
 
     def _resolver(self, resolve):
-        return lambda functions, name: self.wrap(name, resolve(functions, name))
+        def tapped(functions, name):
+            function = resolve(functions, name)
+            return self.wrap(name, function) if vars(functions).get("tap") is self else function
+
+        return tapped
+
+    def _claiming(self, initialise):
+        """An earlier test's device may still be closing, and is none of this tap's business."""
+
+        def claim(functions, *arguments, **keywords):
+            functions.tap = self
+            initialise(functions, *arguments, **keywords)
+
+        return claim
 
     def _call(self, name, function, arguments):
         with self._lock:

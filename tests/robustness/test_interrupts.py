@@ -19,7 +19,7 @@ import uvloop
 
 import aiogpu
 from aiogpu._runtime import interrupts
-from tests.kernels import kernel
+from tests.kernels import kernel, until
 from tests.robustness import errands
 
 PACKAGE = os.path.dirname(aiogpu.__file__)
@@ -58,9 +58,10 @@ class Notebook:
         self.loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)
 
     async def _then_wait(self, cell):
-        await cell
-        if self.sent:
-            await asyncio.sleep(10)
+        async with asyncio.timeout(20):
+            await cell
+            if self.sent:
+                await asyncio.Event().wait()
 
     def _enter(self, frame, event, argument):
         code = frame.f_code
@@ -99,13 +100,13 @@ def test_an_interrupt_in_any_function_leaves_the_device_working(
         assert (await y[:64].read() == len(queued)).all()
         await y.fill(0)
         queued.clear()
-        if gpu.statistics().bytes_in_use != y.nbytes:
-            gc.collect()
-        assert gpu.statistics().bytes_in_use == y.nbytes
+        # An interrupted cell's frames are in a cycle, and its build may still hold an argument.
+        await until(lambda: gpu.statistics().bytes_in_use == y.nbytes or gc.collect() < 0)
 
     notebook, rng, queued, tried = Notebook(new_loop()), random.Random(SEED), [], 0
     monkeypatch.setattr(interrupts, "_thread", SimpleNamespace(interrupt_main=notebook.deliver))
     gpu, add, y = notebook.run(start())
+    gc.freeze()  # so that the many collections are quick
     try:
         for _ in range(2):  # the second run is like those to come
             assert not notebook.interrupt(cell(), None)
@@ -118,6 +119,7 @@ def test_an_interrupt_in_any_function_leaves_the_device_working(
                 error.add_note(f"interrupted at entry {entry} of {code.co_qualname}")
                 raise
     finally:
+        gc.unfreeze()
         notebook.run(gpu.__aexit__(KeyboardInterrupt, None, None))
         notebook.loop.close()
     assert tried > 100

@@ -94,7 +94,7 @@ async def cancelled_reads(gpu, add, y):
     async with gpu.stream() as stream, anyio.create_task_group() as group:
         hold(stream)
         group.start_soon(y.read)
-        await anyio.wait_all_tasks_blocked()
+        await until(lambda: gpu.statistics().queued)
         group.cancel_scope.cancel()
 
 
@@ -176,6 +176,18 @@ async def test_a_pinned_array_outlives_its_device(tap, selector):
     assert tap.allocated >= part.nbytes
     del part
     assert not tap.leaked()
+
+
+async def test_a_pinned_array_does_not_keep_the_device(selector):
+    """The collector can't see through an array, so a cycle that way would last for good."""
+    async with aiogpu.open(selector) as gpu:
+        array = await gpu.pinned(64, "i4")
+    engine = weakref.ref(gpu._engine)
+    del gpu
+    with anyio.fail_after(10):
+        await until(lambda: gc.collect() < 0 or engine() is None)
+    array[:] = 7
+    assert array.sum() == 7 * 64
 
 
 async def test_an_unclosed_device_warns_and_is_freed(tap, selector):
@@ -281,7 +293,8 @@ async def test_an_unseen_failure_reaches_the_log_and_then_closing(selector, logs
 
     with pytest.raises(aiogpu.ArgumentError):
         async with aiogpu.open(selector) as gpu:
-            unbuilt(gpu, "add")(64, await gpu.zeros(64, "i4"), 2.5, 64)
+            y = await gpu.zeros(64, "i4")
+            unbuilt(gpu, "add")(64, y, 2.5, 64)
             await until(reports)
     (report,) = reports()
     assert "2.5" in report["error"]
@@ -290,7 +303,8 @@ async def test_an_unseen_failure_reaches_the_log_and_then_closing(selector, logs
 async def test_a_failure_is_logged_when_an_exception_hides_it(selector, logs):
     with pytest.raises(KeyError):
         async with aiogpu.open(selector) as gpu, gpu.stream():
-            task = unbuilt(gpu, "add")(64, await gpu.zeros(64, "i4"), 2.5, 64)
+            y = await gpu.zeros(64, "i4")
+            task = unbuilt(gpu, "add")(64, y, 2.5, 64)
             await until(task.done)
             raise KeyError
     assert [e["error"][:13] for e in logs if e["log_level"] == "error"] == ["ArgumentError"]
