@@ -1,0 +1,29 @@
+"""The service and pipeline benchmarks check their own answers; here they run briefly."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.conftest import SELECTORS
+
+
+def run(name, selector, folder):
+    path = folder / "report.json"
+    options = ["--device", selector, "--json", path, "--scale", "0.2"]
+    command = [sys.executable, "-m", f"benchmarks.{name}", *options]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    return json.loads(path.read_text())
+
+
+def test_service(tmp_path):
+    report = run("service", max(SELECTORS.values()), tmp_path)
+    assert {"aiogpu", "batcher", "ceiling"} <= set(report["ways"])
+    assert report["health"]["probes"] > 0
+    assert report["overload"]["right_per_second"] + report["overload"]["refused_per_second"] > 0
+
+
+def test_pipeline(tmp_path):
+    rows = run("pipeline", min(SELECTORS.values()), tmp_path)["rows"]
+    assert {row["memory"] for row in rows} == {"pinned", "ordinary"}
+    assert all(row["ratio"] > 0 for row in rows)
