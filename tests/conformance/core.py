@@ -1,5 +1,6 @@
 """What the tests of the core share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -42,12 +43,21 @@ def failing(gpu, y):
     return kernels.unbuilt(gpu, "add")(y.size, y, "not a number", y.size)
 
 
-def gated_streams(gpu):
-    """A way to queue work on streams that stay open beside the caller's own."""
-    return _Beside(gpu)
+def has_command_buffers(gpu):
+    return gpu.backend == "vulkan" or "cl_khr_command_buffer" in gpu.info.features
 
 
-class _Beside:
+@contextlib.contextmanager
+def frozen(gpu):
+    """Submitted work seems not to end, however quick the device is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu._engine.backend, "poll", lambda ticket: False)
+        yield
+
+
+class GatedStreams:
+    """Streams beside the caller's own, all behind one gate. Leaving opens it and waits."""
+
     def __init__(self, gpu):
         self._gpu = gpu
         self._leave = anyio.Event()
@@ -60,6 +70,7 @@ class _Beside:
     async def __aexit__(self, *error):
         self.gate.open()
         self._leave.set()
+        # Not told of the body's exception, so that it isn't wrapped in a group.
         await self._group.__aexit__(None, None, None)
 
     async def queue(self, work, priority=0):

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, holds, one_loop, settle
 
 pytestmark = [pytest.mark.anyio, one_loop]
 
@@ -157,7 +157,7 @@ async def test_one_buffer_may_be_given_twice(gpu):
 async def test_const_arguments_only_read(gpu):
     axpy, x = await kernels.kernel(gpu, "axpy"), await gpu.array(np.ones(4, "f4"))
     first, second = await gpu.zeros(4, "f4"), await gpu.zeros(4, "f4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         held = await beside.queue(lambda: axpy(4, x, first, 1, 4))
         await axpy(4, x, second, 2, 4)
         writer = x.fill(9)
@@ -171,7 +171,7 @@ async def test_const_arguments_only_read(gpu):
 async def test_other_arguments_are_written_unless_given_readonly(gpu, readonly):
     add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(4, "i4")
     copy = await gpu.empty(4, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: add(4, y.readonly() if readonly else y, 0, 0))
         reader = copy.copy_from(y)
         await (reader if readonly else settle(gpu))
@@ -182,7 +182,7 @@ async def test_other_arguments_are_written_unless_given_readonly(gpu, readonly):
 async def test_a_kernel_still_building_writes_all_but_readonly_views(gpu, readonly):
     x, y, copy = [await gpu.zeros(4, "f4") for _ in range(3)]
     x_given = x.readonly() if readonly else x
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: kernels.unbuilt(gpu, "axpy")(4, x_given, y, 1, 4))
         reader = copy.copy_from(x)
         await (reader if readonly else settle(gpu))

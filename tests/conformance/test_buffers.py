@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from tests.conformance.core import gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, holds, one_loop, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -221,7 +221,7 @@ async def test_copies_that_are_refused(gpu):
 
 async def test_ranges_that_do_not_overlap_do_not_wait_for_each_other(gpu):
     buffer = await gpu.zeros(8, "u1")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: buffer[2:4].fill(1))
         await buffer[:2].fill(2)
         await buffer[4:].fill(3)

@@ -10,7 +10,7 @@ import pytest
 import aiogpu
 from aiogpu._backends import discovery
 from tests import kernels
-from tests.conformance.core import holds, one_loop, other_backend, python, settle
+from tests.conformance.core import frozen, holds, one_loop, other_backend, python, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -252,13 +252,13 @@ async def test_statistics_follow_the_work(gpu):
         gate = kernels.hold(stream)
         tasks = [add(64, y, 1, 64) for _ in range(3)]
         before = gpu.statistics()
-        gate.open()
-        while tasks[0].status == "pending":
-            await anyio.lowlevel.checkpoint()
-        statuses, during = [task.status for task in tasks], gpu.statistics()
+        with frozen(gpu):
+            gate.open()
+            await kernels.until(lambda: tasks[-1].status == "running")
+            during = gpu.statistics()
     after = gpu.statistics()
     assert (before.queued, before.in_flight, before.launches, before.builds) == (3, 0, 0, 1)
-    assert (during.queued, during.in_flight) == tuple(map(statuses.count, ["pending", "running"]))
+    assert (during.queued, during.in_flight) == (0, 3)
     assert (after.queued, after.in_flight, after.launches, after.bytes_in_use) == (0, 0, 3, 256)
     assert after.submissions >= 1
     assert after.barriers >= 1

@@ -8,13 +8,16 @@ from numpy.testing import assert_array_equal
 import aiogpu
 from aiogpu import Slot
 from tests import kernels
-from tests.conformance.core import failing, gated_streams, holds, one_loop, settle
+from tests.conformance.core import (
+    GatedStreams,
+    failing,
+    has_command_buffers,
+    holds,
+    one_loop,
+    settle,
+)
 
 pytestmark = pytest.mark.anyio
-
-
-def has_command_buffers(gpu):
-    return gpu.backend == "vulkan" or "cl_khr_command_buffer" in gpu.info.features
 
 
 @pytest.fixture(params=[True, False], ids=["native", "plain"])
@@ -113,7 +116,7 @@ async def test_a_replay_belongs_to_the_stream_that_queues_it(gpu, record, add, y
             add(64, y, 1, 64)
     for _ in range(2):
         await graph.replay()
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         held = await beside.queue(graph.replay)
         later = y[:1].fill(9)
         await settle(gpu)
@@ -183,7 +186,7 @@ async def test_dependencies_are_worked_out_anew_for_a_rebound_buffer(gpu, record
     with record() as graph:
         first.fill(1)
         second.copy_from(Slot("source", y))
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: (y.fill(2), third.fill(3)))
         await graph.replay(source=first)  # needs a barrier that the recording did not
         assert await holds(second, 1)
@@ -289,7 +292,7 @@ async def test_a_graph_keeps_its_buffers_and_a_replay_outlives_its_graph(gpu, re
         (await kernels.kernel(gpu, "add"))(64, y, 1, 64)
     source.release()
     await (await gpu.empty(64, "i4")).fill(9)
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(graph.replay)
         del graph
         await (await gpu.empty(64, "i4")).fill(9)

@@ -195,12 +195,17 @@ async def test_5000_launches_on_alternating_buffers(gpu):
     assert statistics.submissions < 2500
 
 
-async def test_the_loop_turns_while_a_kernel_runs(gpu):
-    spin, y = await kernels.kernel(gpu, "spin"), await gpu.zeros(1, "u4")
-    last = [spin(1, y, 50) for _ in range(200)][-1]
-    statuses = set()
-    while not last.done():
-        statuses.add(last.status)
-        await anyio.lowlevel.checkpoint()
-    assert "running" in statuses
-    assert not await holds(y, 0)
+async def test_a_timeout_fires_while_kernels_run_and_the_device_works_afterwards(gpu):
+    spin, y = await kernels.kernel(gpu, "spin"), await gpu.zeros(2, "u4")
+    await spin(1, y, 1)
+    for count in (4**power for power in range(4, 8)):  # until it is too much for the device
+        y[1:].fill(count)
+        last = [spin(1, y, 50) for _ in range(count)][-1]
+        with anyio.move_on_after(0.02) as scope:
+            await y.read()
+        if not last.done():
+            break
+    assert scope.cancelled_caught
+    assert not last.done()
+    assert (await y.read())[1] == count
+    assert last.status == "done"

@@ -6,7 +6,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import both_sizes, gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, both_sizes, holds, one_loop, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -31,7 +31,7 @@ async def test_memory_returns_when_its_views_are_gone_and_its_work_has_ended(gpu
     while len(views) > 1:
         views.pop()
         assert in_use(gpu) == 1000
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         task = await beside.queue(lambda: views.pop().fill(1))
         await settle(gpu)
         assert in_use(gpu) == 1000
@@ -43,7 +43,7 @@ async def test_memory_returns_when_its_views_are_gone_and_its_work_has_ended(gpu
 @both_sizes
 async def test_a_dropped_source_is_not_reused_under_its_copy(gpu, n):
     sources, target = [await gpu.array(np.ones(n, "i4"))], await gpu.empty(n, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: target.copy_from(sources.pop()))
         for _ in range(3):
             await (await gpu.empty(n, "i4")).fill(2)
@@ -149,7 +149,7 @@ async def test_at_the_limit_an_allocation_waits_for_memory_on_its_way_back(limit
     async def allocate():
         made.append(await limited.empty(2 * MIB, "u1"))
 
-    async with anyio.create_task_group() as group, gated_streams(limited) as beside:
+    async with anyio.create_task_group() as group, GatedStreams(limited) as beside:
         await beside.queue(lambda: dropped.pop().fill(1))
         with anyio.move_on_after(0.01) as scope:
             await allocate()

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import LARGE
+from tests.conformance.core import LARGE, has_command_buffers
 
 pytestmark = pytest.mark.anyio
 
@@ -101,7 +101,8 @@ class Run:
     async def record(self):
         slots = [self.random.choice([None, "value"]) for _ in range(self.random.randrange(1, 6))]
         commands = [self.command(slot) for slot in slots]
-        with self.gpu.record(native=self.random.choice([None, False])) as graph:
+        native = self.random.choice([has_command_buffers(self.gpu), False])
+        with self.gpu.record(native=native) as graph:
             for call, _ in commands:
                 call()
         self.graphs.append((graph, slots, [step for _, step in commands]))

@@ -1,11 +1,13 @@
 """What only OpenCL kernels take: its scalars, vectors, structs, local memory and variables."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from tests.conformance.core import gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, holds, one_loop, settle
 
 pytestmark = [pytest.mark.anyio, one_loop]
 
@@ -53,8 +55,17 @@ async def program(gpu):
     return await gpu.build(SOURCE)
 
 
-def counter(gpu):
-    return gpu.build(COUNTER, options=["-cl-std=CL2.0"])
+@pytest.fixture
+async def counter(gpu):
+    """Starts a build of the counter."""
+    build = functools.partial(gpu.build, COUNTER, options=["-cl-std=CL2.0"])
+    try:
+        await build()
+    except aiogpu.BuildError:
+        if gpu.info.kind == "cpu":
+            raise
+        pytest.skip("program-scope variables are optional, and this device has none")
+    return build
 
 
 async def test_every_integer_type_at_both_ends_of_its_range(gpu, program):
@@ -125,7 +136,7 @@ async def test_byte_void_and_struct_pointers_take_any_buffer(gpu, program):
 async def test_a_constant_pointer_only_reads(gpu, program):
     table = await gpu.array(np.arange(4, dtype="i4"))
     first, second = await gpu.empty(1, "i4"), await gpu.empty(1, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: program.look_up(1, first, table))
         program.look_up(1, second, table)
         assert await holds(second, 2)
@@ -156,9 +167,9 @@ async def counts(buffers):
     return [int((await buffer.read())[0]) for buffer in buffers]
 
 
-async def test_program_variables_order_launches_that_share_no_buffer(gpu):
-    program, ys = await counter(gpu), [await gpu.empty(1, "i4") for _ in range(2)]
-    async with gated_streams(gpu) as beside:
+async def test_program_variables_order_launches_that_share_no_buffer(gpu, counter):
+    program, ys = await counter(), [await gpu.empty(1, "i4") for _ in range(2)]
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: program.push(1, ys[0], 1))
         later = program.push(1, ys[1], 2)
         await settle(gpu)
@@ -166,11 +177,11 @@ async def test_program_variables_order_launches_that_share_no_buffer(gpu):
     assert await counts(ys) == [1, 12]
 
 
-async def test_program_variables_order_launches_made_while_building(gpu):
+async def test_program_variables_order_launches_made_while_building(gpu, counter):
     ys = [await gpu.empty(1, "i4") for _ in range(4)]
-    program = counter(gpu)
+    program = counter()
     program.push(1, ys[0], 1)
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: program.push(1, ys[1], 2))
         program.push(1, ys[2], 3)
         await program
@@ -180,10 +191,10 @@ async def test_program_variables_order_launches_made_while_building(gpu):
 
 
 @pytest.mark.parametrize("apart", [True, False], ids=["own buffers", "one buffer"])
-async def test_program_variables_order_replays_made_while_building(gpu, apart):
+async def test_program_variables_order_replays_made_while_building(gpu, counter, apart):
     ys = [await gpu.empty(1, "i4") for _ in range(3)]
     ys = ys if apart else ys[:1] * 3
-    program = counter(gpu)
+    program = counter()
     with gpu.record() as graph:
         program.push(1, ys[1], 2)
     tasks = [program.push(1, ys[0], 1), graph.replay(), program.push(1, ys[2], 3)]

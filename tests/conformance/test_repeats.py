@@ -6,7 +6,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import failing, gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, failing, holds, one_loop, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -71,7 +71,7 @@ async def test_a_round_is_the_tail_of_a_stream_that_is_left_early(gpu, iterate, 
 
 
 async def test_a_round_waits_for_held_work_and_comes_before_fences(gpu, iterate, y):
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: y.fill(100))
         tasks, fence = iterate(y), gpu.fence()
         await settle(gpu)

@@ -10,9 +10,10 @@ import pytest
 import aiogpu
 from tests import kernels
 from tests.conformance.core import (
+    GatedStreams,
     both_sizes,
     failing,
-    gated_streams,
+    frozen,
     holds,
     one_loop,
     other_backend,
@@ -38,7 +39,7 @@ def statuses(*tasks):
 
 async def test_leaving_waits_for_its_own_work_alone(gpu):
     x, y = await buffers(gpu, 2)
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         other = await beside.queue(lambda: x.fill(1))
         async with gpu.stream():
             own = y.fill(1)
@@ -167,7 +168,7 @@ async def test_leaving_early_returns_at_once_and_withdraws_the_tail(gpu, how):
 
 async def test_the_tail_begins_after_what_another_stream_needs(gpu):
     unrelated, needed, spare, copy = await buffers(gpu, 4)
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         with contextlib.suppress(Abort):
             async with gpu.stream() as stream:
                 gate = kernels.hold(stream)
@@ -234,7 +235,7 @@ async def test_after_a_task_of_this_or_another_device(gpu):
     async with aiogpu.open(other_backend(gpu)) as other:
         for device in (gpu, other):
             (x,), (y,) = await buffers(device, 1), await buffers(gpu, 1)
-            async with gated_streams(device) as beside, gpu.stream() as stream:
+            async with GatedStreams(device) as beside, gpu.stream() as stream:
                 awaited = await beside.queue(lambda x=x: x.fill(1))
                 stream.after(awaited, device.fence())
                 task = y.fill(1)
@@ -308,22 +309,23 @@ async def test_misuse(gpu):
 
 @pytest.mark.parametrize("needs", ["nothing", "a buffer", "a task"])
 async def test_urgent_work_and_what_it_needs_overtake_a_backlog(gpu, needs):
-    add, (busy, x, y) = await kernels.kernel(gpu, "add"), await buffers(gpu, 3)
-    async with gated_streams(gpu) as beside:
-        # More than the driver is ever given at once.
-        count = 3 * gpu._engine.backend.window
-        backlog = await beside.queue(lambda: [add(4, busy, 1, 4) for _ in range(count)])
-        beside.gate.open()
-        await backlog[0]
-        needed = x.fill(1)
-        async with gpu.stream(priority=1) as stream:
+    add, (busy, x, y, z) = await kernels.kernel(gpu, "add"), await buffers(gpu, 4)
+    async with gpu.stream() as lesser, contextlib.AsyncExitStack() as stack:
+        with frozen(gpu):
+            # More than the driver is ever given at once.
+            backlog = [add(4, busy, 1, 4) for _ in range(2 * gpu._engine.backend.window)]
+            idle, needed = z.fill(1), x.fill(1)
+            await kernels.until(lambda: backlog[0].status == "running")
+            stream = await stack.enter_async_context(gpu.stream(priority=lesser.priority + 1))
             if needs == "a task":
                 stream.after(needed)
-            await (y.copy_from(x) if needs == "a buffer" else y.fill(1))
-            assert not backlog[-1].done()
-        for task in reversed(backlog):
-            task.withdraw()
+            urgent = y.copy_from(x) if needs == "a buffer" else y.fill(1)
+            first = needed if needs == "a task" else urgent
+            await kernels.until(lambda: first.status == "running")
+            assert statuses(backlog[-1], idle) == ["pending"] * 2
+            assert needed.status == ("pending" if needs == "nothing" else "running")
     assert await holds(y, 1)
+    assert await holds(busy, len(backlog))
 
 
 async def test_200_streams_take_a_handful_of_submissions_and_no_thread(gpu):

@@ -8,7 +8,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import both_sizes, failing, gated_streams, holds, settle
+from tests.conformance.core import GatedStreams, both_sizes, failing, frozen, holds, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -18,11 +18,10 @@ UNSEEN = "work failed and nothing awaited it"
 async def test_a_task_goes_from_pending_to_done_and_stays_there(gpu):
     task = (await gpu.empty(4, "i4")).fill(1)
     assert isinstance(task, aiogpu.Task)
-    statuses = []
-    while not task.done():
-        statuses.append(task.status)
-        await anyio.lowlevel.checkpoint()
-    assert list(dict.fromkeys(statuses)) == ["pending", "running"]
+    assert (task.status, task.done()) == ("pending", False)
+    with frozen(gpu):
+        await kernels.until(lambda: task.status != "pending")
+        assert (task.status, task.done(), task.withdraw()) == ("running", False, False)
     assert [await task, await task] == [None, None]
     assert not task.withdraw()
     assert task.status == "done"
@@ -36,7 +35,7 @@ async def test_cancelling_an_await_only_stops_that_waiting(gpu):
         await task
         woken.append(task.status)
 
-    async with anyio.create_task_group() as group, gated_streams(gpu) as beside:
+    async with anyio.create_task_group() as group, GatedStreams(gpu) as beside:
         task = await beside.queue(lambda: y.fill(1))
         for _ in range(5):
             group.start_soon(wait, task)
@@ -134,7 +133,7 @@ async def test_work_that_is_needed_or_submitted_stays(gpu):
 
 async def test_a_withdrawal_leaves_earlier_work_ahead_of_later_work(gpu):
     y, copy = await gpu.zeros(4, "i4"), await gpu.empty(4, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: copy.copy_from(y))
         assert y.fill(1).withdraw()
         y.fill(2)
@@ -223,7 +222,7 @@ async def test_a_failed_build_fails_its_launches_and_their_dependants(gpu):
 async def test_a_device_fence_waits_for_earlier_work_of_all_streams(gpu):
     x, y = await gpu.empty(4, "i4"), await gpu.empty(4, "i4")
     await gpu.fence()
-    async with gated_streams(gpu) as earlier, gated_streams(gpu) as later:
+    async with GatedStreams(gpu) as earlier, GatedStreams(gpu) as later:
         before = await earlier.queue(lambda: x.fill(1))
         fence = gpu.fence()
         after = await later.queue(lambda: y.fill(1))

@@ -13,7 +13,7 @@ from aiogpu._runtime.driver import STAGING_BYTES
 from aiogpu._runtime.jobs import PIECE
 from aiogpu._runtime.staging import SMALL as STAGED_BYTES
 from tests import kernels
-from tests.conformance.core import both_sizes, gated_streams, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, both_sizes, holds, one_loop, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -181,7 +181,7 @@ async def test_the_host_array_may_change_once_an_upload_returns(gpu, n):
 async def test_a_write_behind_a_gate_returns_and_keeps_its_place(gpu, n):
     buffer, before = await gpu.zeros(n, "i4"), await gpu.empty(n, "i4")
     host = np.ones(n, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: before.copy_from(buffer))
         await buffer.write(host)
         host[:] = 9
@@ -199,7 +199,7 @@ async def test_a_read_takes_its_place_when_first_awaited(gpu, n):
         task_status.started()
         results.append(await reading)
 
-    async with anyio.create_task_group() as group, gated_streams(gpu) as beside:
+    async with anyio.create_task_group() as group, GatedStreams(gpu) as beside:
         reading = buffer.read()
         await beside.queue(lambda: buffer.fill(1))
         await group.start(read, reading)
@@ -228,7 +228,7 @@ async def test_concurrent_writes_land_whole_and_in_order(gpu, n):
 @both_sizes
 async def test_a_cancelled_read_leaves_its_array_and_the_next_read_alone(gpu, n):
     buffer, out = await gpu.zeros(n, "i4"), np.full(n, 7, "i4")
-    async with gated_streams(gpu) as beside:
+    async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: buffer.fill(1))
         async with anyio.create_task_group() as group:
             group.start_soon(buffer.read, out)
