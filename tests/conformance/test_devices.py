@@ -247,7 +247,8 @@ async def test_a_language_that_the_device_cannot_run(gpu):
 
 async def test_statistics_follow_the_work(gpu):
     assert set(dataclasses.astuple(gpu.statistics())) == {0}
-    add, y = await kernels.kernel(gpu, "add"), await gpu.empty(64, "i4")
+    source, y = kernels.source(gpu.backend, "add"), await gpu.empty(64, "i4")
+    add = (await gpu.build(source))["add" if gpu.backend == "opencl" else "main"]
     async with gpu.stream() as stream:
         gate = kernels.hold(stream)
         tasks = [add(64, y, 1, 64) for _ in range(3)]
@@ -262,7 +263,7 @@ async def test_statistics_follow_the_work(gpu):
     assert (after.queued, after.in_flight, after.launches, after.bytes_in_use) == (0, 0, 3, 256)
     assert after.submissions >= 1
     assert after.barriers >= 1
-    await kernels.kernel(gpu, "add")
+    await gpu.build(source)
     assert gpu.statistics().cache_hits == after.cache_hits + 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         after.launches = 0

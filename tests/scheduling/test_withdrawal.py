@@ -66,10 +66,11 @@ def test_a_failure_reaches_the_readers_of_what_it_was_to_write():
     near, far = bench.queue(reads=[x], writes=[y]), bench.queue(writes=[y])
     assert bench.finish() == [earlier, beside]
     assert {command.state for command in (origin, near, far)} == {FAILED}
-    assert repr(origin.failure.error_of(bench.lane, origin.seq)) == repr(origin.failure.error)
+    first = origin.failure.error_of(bench.lane, origin.seq)
+    assert (type(first), str(first)) == (Error, "on purpose")
     error = far.failure.error_of(bench.lane, far.seq)
     assert isinstance(error, DependencyError)
-    assert error.__cause__ is origin.failure.error
+    assert error.__cause__ is first
     assert bench.lane.unseen() == [(origin.seq, origin.failure)]
 
 
