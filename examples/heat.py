@@ -101,9 +101,10 @@ def solve_with_numpy(start: np.ndarray, metal: str, replays: int) -> History:
 
 
 def plot(histories: dict[str, History], expected: dict[str, History], title: str) -> Figure:
-    figure = Figure(figsize=(12.5, 4.6), layout="constrained")
+    figure = Figure(figsize=(12.5, 4.9), layout="constrained")
     figure.suptitle(title)
-    left, right = figure.subfigures(1, 2, width_ratios=(2.6, 1))
+    halves = figure.add_gridspec(1, 2, width_ratios=(2.6, 1))
+    left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     panels, chart = left.subplots(len(histories), 4), right.subplots()
     for row, (metal, history) in zip(panels, histories.items(), strict=True):
         times = np.arange(len(history)) * STEPS * DT

@@ -48,14 +48,19 @@ def _make_parser() -> _Parser:
 class _Magic:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._raw_cell = ""
+        self._raw_cell = ""  # while one is running
         self.parser = _make_parser()
 
     def before_cell(self, info: Any) -> None:
         self._raw_cell = info.raw_cell or ""
 
+    def after_cell(self, result: object) -> None:
+        self._raw_cell = ""
+
     def add_await(self, lines: list[str]) -> list[str]:
-        if len(lines) == 1 and lines[0].startswith(_CALL) and self._shell.autoawait:
+        # What is transformed during a cell is the body of a magic like %%time, which can't await.
+        can_await = self._shell.autoawait and not self._raw_cell
+        if can_await and len(lines) == 1 and lines[0].startswith(_CALL):
             return [f"await {lines[0]}"]
         return lines
 
@@ -170,6 +175,7 @@ def register(shell: Any) -> None:
     for old in [each for each in transformers if getattr(each, "__module__", "") == __name__]:
         transformers.remove(old)
         shell.events.unregister("pre_run_cell", old.__self__.before_cell)
+        shell.events.unregister("post_run_cell", old.__self__.after_cell)
     magic = _Magic(shell)
 
     def aiogpu(line: str, cell: str) -> object:
@@ -178,4 +184,5 @@ def register(shell: Any) -> None:
     aiogpu.__doc__ = magic.parser.format_help()
     shell.register_magic_function(aiogpu, "cell", "aiogpu")
     shell.events.register("pre_run_cell", magic.before_cell)
+    shell.events.register("post_run_cell", magic.after_cell)
     transformers.append(magic.add_await)

@@ -62,7 +62,10 @@ class Kernel:
             if interrupt_at is not None and interrupt_at in cell.text:
                 interrupt_at = None
                 self._manager.interrupt_kernel()
-        reply = self._client.get_shell_msg(timeout=PATIENCE)["content"]
+        # A slow start leaves spare replies to the client's greetings.
+        while message["msg_type"] != "execute_reply":
+            message = self._client.get_shell_msg(timeout=PATIENCE)
+        reply = message["content"]
         if reply["status"] != "ok":
             cell.error = reply.get("ename", reply["status"])
         return cell

@@ -84,6 +84,7 @@ get_ipython().events.register("pre_execute", announce)
     cell = notebook.run("\n".join(["%%aiogpu never", *endless]), interrupt_at="building")
     assert cell.error in ("KeyboardInterrupt", "CancelledError")
     notebook.ok("assert not gpu._engine.building and 'never' not in globals()")
+    assert "built" in notebook.ok(f"%%aiogpu mine -DVALUE\n{SOURCES['opencl']}").html
 
 
 def test_a_cell_for_the_other_backend_is_skipped(notebook, backend):
@@ -118,10 +119,10 @@ def test_a_bad_line_is_explained(notebook, line, reason):
     assert cell.error == "UsageError" and reason in cell.stderr
 
 
-def test_called_without_await_it_sets_the_variable_later(notebook, backend):
-    notebook.ok(
-        f"_ = get_ipython().run_cell_magic('aiogpu', 'later -DVALUE', {SOURCES[backend]!r})"
-    )
+@pytest.mark.parametrize("outer", ["%%time", "%%capture"])
+def test_inside_another_magic_it_sets_the_variable_later(notebook, backend, outer):
+    notebook.ok("globals().pop('later', None)")
+    notebook.ok(f"{outer}\n%%aiogpu later -DVALUE\n{SOURCES[backend]}")
     notebook.ok("await kernels.until(lambda: 'later' in globals())")
     assert result(notebook, f"later.{KERNEL[backend]}") == 1
 

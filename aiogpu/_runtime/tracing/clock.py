@@ -33,9 +33,9 @@ class Clock:
         self._marks.append((last + shift, seen - last - shift))
         return [(start + shift, end + shift) for start, end in timings]
 
-    def mapping(self) -> Callable[[float], float]:
-        """From the device's seconds to the host's. It keeps their order."""
-        marks = self._marks[:]
+    def mapping(self, limit: int | None = None) -> Callable[[float], float]:
+        """From the device's seconds to the host's, keeping their order, by the first batches."""
+        marks = self._marks[:limit]
         times, bounds = [time for time, _ in marks], [bound for _, bound in marks]
         forwards = range(len(marks))
         for order in (forwards, forwards[::-1]):

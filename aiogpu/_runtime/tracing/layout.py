@@ -35,7 +35,7 @@ class Row:
 def arrange(collector: Collector, limit: int | None = None) -> list[Row]:
     """The rows of the first `limit` events, less those that have not ended."""
     ended = [event for event in collector.events[:limit] if event.status]
-    to_host, began = collector.clock.mapping(), collector.began
+    to_host, began = collector.clock.mapping(limit), collector.began
     shared: dict[str, list[Slice]] = {name: [] for name in _SHARED.values()}
     streams: dict[int, list[Slice]] = {}
     for event in ended:
