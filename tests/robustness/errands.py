@@ -51,4 +51,12 @@ async def graphs(gpu):
         assert (await z.read() == 9 + native).all()
 
 
+async def traced(gpu):
+    """Not in ALL, as it changes how all the work beside it is submitted."""
+    y = await gpu.zeros(SMALL, "i4")
+    async with gpu.trace():
+        await y.fill(6)
+    assert (await y.read() == 6).all()
+
+
 ALL = (launches, fills_and_copies, large_transfers, pinned_transfers, graphs)

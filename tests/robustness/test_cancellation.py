@@ -59,6 +59,7 @@ class Model:
     def follow(self):
         """Work that needs the call's own, which can then no longer be withdrawn."""
         self.follower = self.witness.copy_from(self.y)
+        self.followed = len(self.launched)
 
     async def write(self, pinned=False):
         self.new = self.data(self.size)
@@ -121,7 +122,7 @@ class Model:
         await task
 
     async def stream(self):
-        launched = []
+        launched = self.launched
         try:
             async with self.gpu.stream(priority=self.rng.randrange(2)):
                 for _ in range(2):
@@ -130,8 +131,14 @@ class Model:
         finally:
             withdrawn = [task.status == "withdrawn" for task, _ in launched]
             assert withdrawn == sorted(withdrawn), "only a tail is withdrawn"
-            for _, salt in launched[: withdrawn.count(False)]:
+            if self.follower and self.follower.status == "withdrawn":
+                self.follower = None  # it was queued on this stream, as part of its tail
+            elif self.follower:
+                assert not any(withdrawn[: self.followed]), "other work needs these"
+            for number, (_, salt) in enumerate(launched[: withdrawn.count(False)], 1):
                 self.apply(salt)
+                if self.follower and number == self.followed:
+                    self.witnessed = self.host.copy()
 
     async def check(self, cancelled_write):
         await self.gpu.fence()
@@ -150,12 +157,14 @@ class Model:
             self.host = self.new
         assert np.array_equal(got, self.host)
         if self.follower:
-            assert np.array_equal(await self.witness.read(), self.host)
+            expected = self.host if self.witnessed is None else self.witnessed
+            assert np.array_equal(await self.witness.read(), expected)
 
     async def trial(self, name, point, native):
         """Behind nothing, queued work or a gate; with or without work that depends on it."""
         rng, gate, stream = self.rng, aiogpu.Gate(), self.gpu.stream()
-        self.follower, self.untouched = None, np.empty(0)
+        self.follower = self.witnessed = None
+        self.launched, self.untouched = [], np.empty(0)
 
         async def open_later(turns):
             for _ in range(turns):

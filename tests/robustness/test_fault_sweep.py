@@ -11,12 +11,14 @@ import anyio
 import pytest
 
 import aiogpu
-from tests.conftest import LOOPS
+from aiogpu._backends.vulkan.devices import physical_devices
+from tests.conftest import LOOPS, SELECTORS
 from tests.robustness import errands
 from tests.robustness.tap import IDLES, POLLS, WAITS, can_fail
 
 # When one of these fails, there is no telling any more what the device has finished.
-FATAL = (*POLLS, *WAITS, *IDLES, "clFlush", "clEnqueueMarkerWithWaitList")
+FATAL = (*POLLS, *WAITS, *IDLES, "clFlush")
+FATAL += ("clEnqueueMarkerWithWaitList", "clEnqueueBarrierWithWaitList")
 MOST_POLLS = 6  # how many there are depends on timing
 
 
@@ -40,6 +42,7 @@ async def lifetime(selector):
             async with anyio.create_task_group() as group:
                 for errand in errands.ALL:
                     group.start_soon(attempt, gpu, errand, failures)
+            await attempt(gpu, errands.traced, failures)
             if "lost" not in repr(gpu):
                 for errand in failures:
                     await errand(gpu)
@@ -99,3 +102,15 @@ def test_every_driver_call_fails_in_turn(selector, how, tap, logs, capfd, record
     assert noticed >= tried // 3
     tap.reset()
     assert anyio.run(lifetime, selector) == []
+
+
+@pytest.mark.parametrize("name", ["vkCreateDescriptorPool", "vkAllocateDescriptorSets"])
+def test_descriptor_sets_are_refused(name, tap, monkeypatch, logs):
+    """Only a device without push descriptors makes these calls."""
+    anyio.run(aiogpu.devices)
+    for physical in physical_devices():
+        monkeypatch.setattr(physical, "max_push_descriptors", 0, raising=False)
+    tap.fail(name, 1, "refused")
+    errors = anyio.run(lifetime, SELECTORS["vulkan"])
+    assert errors
+    check_errors(errors, name, "refused")
