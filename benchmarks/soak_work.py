@@ -97,7 +97,8 @@ class Worker:
         self.launch(self.random.randrange(16, 96))
 
     async def urgent(self):
-        async with self.gpu.stream(priority=self.random.randrange(-1, 2)):
+        # None is below the default: priorities are strict, so on a busy device it would starve.
+        async with self.gpu.stream(priority=self.random.randrange(3)):
             self.launch(8)
 
     async def shuffle(self):
