@@ -76,6 +76,6 @@ for _error in (Error, *Error.__subclasses__(), BuildTimeoutError):
 
 def load_ipython_extension(ipython: object) -> None:
     """IPython calls this for `%load_ext aiogpu`."""
-    from aiogpu._notebook import magics
+    from aiogpu._notebook.magics import register
 
-    magics.register(ipython)
+    register(ipython)

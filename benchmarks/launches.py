@@ -109,11 +109,11 @@ def _raw_replay(
 ) -> Work:
     """The floor: a dispatch and a barrier 1,000 times, submitted and waited for with no runtime."""
     from aiogpu._backends.vulkan.backend import Ticket
-    from aiogpu._backends.vulkan.recording import Recording
+    from aiogpu._backends.vulkan.recording import SHARED, Recording
 
     backend = gpu._engine.backend
     op, data = kernel._build.plans[kernel.name].prepare(N, None, (x, y, 1.0), {})
-    recording = Recording(backend._recorder, reusable=True)
+    recording = Recording(backend._recorder, SHARED)
     for _ in range(COUNT):
         op.step.encode(recording, data)
         recording.barrier()

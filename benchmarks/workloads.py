@@ -69,10 +69,12 @@ class Spinner:
             self._total = 0
             if seconds < 0.1 or self._rounds == 1000:
                 await self.launch()  # a CPU driver compiles at the first launch
-            start = time.perf_counter()
-            await self.launch()
-            self.seconds = time.perf_counter() - start
-            if 0.9 < self.seconds / seconds < 1.15:
+            start, count = time.perf_counter(), 1 if seconds > 0.1 else 20
+            for _ in range(count):
+                self.launch()
+            await gpu.fence()
+            self.seconds = (time.perf_counter() - start) / count
+            if 0.95 < self.seconds / seconds < 1.1:
                 break
             factor = min(seconds / self.seconds, 50)
             # lavapipe ends a loop after 65,535 rounds, so a CPU gets more items instead.

@@ -88,6 +88,7 @@ class Backend(Protocol):
     batch_size: int  # how many can be encoded in about a millisecond or two
     slab_size: int  # small buffers are cut from allocations of up to this size
     max_slab_block: int  # larger buffers get an allocation of their own
+    calls_block_each_other: bool  # `allocate` and `load` can hold up calls on other threads
     has_native_graphs: bool
     prefers_native_graphs: bool
 

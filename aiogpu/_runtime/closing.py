@@ -3,6 +3,7 @@
 import weakref
 
 import anyio
+import anyio.lowlevel
 
 from aiogpu._errors import DeviceLostError
 from aiogpu._log import logger
@@ -18,6 +19,7 @@ async def close(engine: Engine, patience: float, wait: bool) -> None:
     try:
         if wait and engine.stopped is None:
             stuck = not await _finish(engine, patience)
+            await anyio.lowlevel.checkpoint()  # reads that have just ended copy their data out
     finally:
         _shut_down(engine, 0 if stuck else patience, freed)
         unseen = engine.default.unseen()[:1] if wait else []
@@ -40,7 +42,7 @@ async def _finish(engine: Engine, patience: float) -> bool:
     while fence.state == PENDING:
         before = (len(scheduler.ledger), engine.completion.submissions)
         with anyio.move_on_after(patience):
-            await engine.wait(fence)
+            await engine.wait(fence, hurry=False)
         # A build has a timeout of its own.
         if before == (len(scheduler.ledger), engine.completion.submissions) and not engine.building:
             return fence.state != PENDING

@@ -61,6 +61,7 @@ class Completion:
         self._backend = driver.backend
         self._scheduler = scheduler
         self._last_end = 0.0
+        self._spent: list[Any] = []  # tickets that the waiter gave up after their batch had ended
         self.flights: deque[Flight] = deque()
         self.observers: list[Observer] = []
         self.launches = 0
@@ -68,6 +69,8 @@ class Completion:
         self.barriers = 0
 
     def submit(self, batch: Batch) -> None:
+        while self._spent:
+            self._backend.recycle(self._spent.pop())
         ticket = None
         commands, taken, refused = batch.runnable, 0, False
         while commands or refused:
@@ -100,6 +103,16 @@ class Completion:
             flights.popleft()
             self._retire(flight)
 
+    def watch_briefly(self) -> None:
+        """Polls without letting the loop turn, if the only batch should end in a moment."""
+        if len(self.flights) == 1 and self.flights[0].batch.seconds < _POLL_SECONDS:
+            flight, poll = self.flights[0], self._backend.poll
+            while flight.ticket is not None and not poll(flight.ticket):
+                flight.missed = perf_counter()
+                if flight.missed - flight.submitted > _POLL_SECONDS:
+                    return
+            self._retire(self.flights.popleft())
+
     def keep_polling(self, woken: Callable[[DeviceLostError | None], None]) -> bool:
         """Whether to look again next turn. If not, the waiter calls `woken` when it is time."""
         flight = self.flights[0]
@@ -125,8 +138,8 @@ class Completion:
 
         def report(failure: DeviceLostError | None) -> None:
             flight.watched = False
-            if flight.retired and not self._driver.stopping.is_set():
-                self._backend.recycle(flight.ticket)
+            if flight.retired:
+                self._spent.append(flight.ticket)
             woken(failure)
 
         self._driver.waiter.run(watch)

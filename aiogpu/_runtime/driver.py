@@ -2,17 +2,19 @@
 can be shut down from anywhere: a loop, a finaliser, or the interpreter's exit."""
 
 import atexit
+import contextlib
 import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from queue import PriorityQueue, SimpleQueue
 from typing import Any
 
+from aiogpu._backends.artifacts import Part
 from aiogpu._backends.discovery import open_backend
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.seam import Allocation
+from aiogpu._backends.seam import Allocation, LoadedKernel
 from aiogpu._building.builder import Builder
 from aiogpu._errors import Error
 from aiogpu._log import logger
@@ -40,6 +42,9 @@ class Threads:
     def run(self, job: Callable[[], object], priority: int = 0) -> None:
         self._jobs.put((-priority, next(self._order), job))
 
+    def has_backlog(self) -> bool:
+        return not self._jobs.empty()
+
     def stop(self) -> None:
         """They leave when no job is left."""
         for _ in self._threads:
@@ -63,12 +68,16 @@ class Driver:
         """Blocking."""
         self.backend = backend = open_backend(info)
         self._allocations: set[Allocation] = set()
+        # Where a slow call on a thread would block the loop's calls too, whoever holds this may
+        # call the driver. The loop never waits for it: it goes on when it hears `gate_opened`.
+        self.gate = threading.Lock() if backend.calls_block_each_other else None
+        self.gate_opened: Callable[[], object] = lambda: None
         try:
             self.staging = self.allocate(STAGING_BYTES, host=True)
         except Error:
             backend.close()
             raise
-        self.builder = Builder(info._target, cache_dir, backend.load)
+        self.builder = Builder(info._target, cache_dir, self._load)
         self.stopping = threading.Event()
         self.stopped = threading.Event()  # idle, and all freed but pinned arrays still in use
         self.pid = os.getpid()
@@ -86,7 +95,8 @@ class Driver:
 
     def allocate(self, size: int, host: bool) -> Allocation:
         """Blocking."""
-        allocation = self.backend.allocate(size, host)
+        with self._alone():
+            allocation = self.backend.allocate(size, host)
         self._allocations.add(allocation)
         return allocation
 
@@ -107,6 +117,19 @@ class Driver:
         if not self.stopping.is_set() and self.pid == os.getpid():
             self.stopping.set()
             self.releaser.run(lambda: self._shut_down(done))
+
+    def _load(self, part: Part) -> Mapping[str, LoadedKernel]:
+        with self._alone():
+            return self.backend.load(part)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        try:
+            with self.gate or contextlib.nullcontext():
+                yield
+        finally:
+            if self.gate is not None:
+                self.gate_opened()
 
     def _shut_down(self, done: Callable[[], object]) -> None:
         try:

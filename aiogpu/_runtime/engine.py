@@ -28,7 +28,7 @@ from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.ranges import FILLED, Memory, Span
 from aiogpu._scheduling.scheduler import Scheduler, notify
 from aiogpu._scheduling.window import Window
-from aiogpu._scheduling.work import DONE, FAILED, RUNNING, Command, Cost, Failure, Op
+from aiogpu._scheduling.work import DONE, FAILED, Command, Cost, Failure, Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.calls import Call
@@ -37,7 +37,7 @@ _TURN_SECONDS = 0.001  # of our own work, after which the loop gets its turn
 _RUN_AFTER = 4  # launches in a row on one stream, after which further ones make a run
 _STREAK = 128  # and after which the device starts on them without waiting for the turn to end
 _FEW = 8  # commands of a lone request
-_LOOKS = 4  # turns for which its caller stays awake
+_LONE_AWAITS = 8  # of those, that may end in one turn without suspending their caller
 _PACE = 64  # awaits in a row that one task may pass without suspending
 _SHORT_BACKLOG = 4096
 _new = object.__new__
@@ -93,17 +93,20 @@ class Engine:
         self._running, self._token = loop.running, loop.token
         self._scheduled = False
         self._poked = False
-        self._pumping = False
+        self._pumping = self._paused = False
         self._drained: Callbacks = {}
         self._streak_lane: Lane | None = None
         self._streak = 0
         self._run: Run | None = None
         self.repeats = Repeats(self)
         self._hurried = False
+        self._lone = self._lone_awaits = 0  # which task is hurrying in this turn, and how often
         self._paced = 0
         self._paces = 0
         _engines.add(self)
         interrupts.hold(id(driver))
+        alive = weakref.ref(self)  # or the driver's threads would keep an unclosed device
+        driver.gate_opened = lambda: (it := alive()) and it.loop.from_thread(it.wake)
         interrupts.protect_on_trio(Engine.run, Engine.queue, Engine.withdraw, Engine.collect)
 
     # Who may call
@@ -252,22 +255,34 @@ class Engine:
             self._pump()
             self._end_run()
 
-    async def wait(self, command: Command) -> None:
-        if command.state >= DONE:
-            await anyio.lowlevel.checkpoint()
-            return
-        if not self._hurried and not self.completion.flights and len(self._commands) <= _FEW:
-            # A lone request has nobody to share a batch with, so it goes now. Its caller looks
-            # for itself on the next turns, which is a turn sooner than being woken.
-            self._hurried = True
+    def hurry(self, command: Command) -> bool:
+        """Submits a lone request now, as it has nobody to share a batch with.
+
+        True if it has ended already and its caller may go on. A brief one ends sooner than the loop
+        could turn, so it is watched for a moment; one task gets only so many such moments a turn.
+        """
+        completion = self.completion
+        if self._hurried or completion.flights or len(self._commands) > _FEW or self._pumping:
+            return False
+        self._hurried = True
+        if not self._scheduled:
             self.wake()
-            self._pump()
-            for _ in range(_LOOKS):
-                await self.loop.pause()
-                if command.state != RUNNING:
-                    break
+        self._pump(watch=self.loop.may_go_on)
+        if command.state < DONE or not self.loop.may_go_on:
+            return False
+        task, self._lone_awaits = id(self.loop.current_task()), self._lone_awaits + 1
+        # Where other tasks queue work too, the rest of the turn is better spent on one batch.
+        self._hurried = self._lone not in (0, task)
+        self._lone = task
+        return self._lone_awaits < _LONE_AWAITS
+
+    async def wait(self, command: Command, hurry: bool = True) -> None:
+        if hurry and command.state < DONE and self.hurry(command):
+            return
         if command.state < DONE:
             await self.loop.wait(command.more().callbacks)
+        else:
+            await anyio.lowlevel.checkpoint()
 
     async def wait_for(self, callbacks: Callbacks) -> None:
         """Waits until the callbacks are called, or the device closes or is lost."""
@@ -337,20 +352,19 @@ class Engine:
 
     def _turn(self) -> None:
         self._streak_lane, self._paced, self._hurried = None, 0, False
+        self._lone = self._lone_awaits = 0
         more = self._pump()
         if not self._commands:
             self.transfers.staging.rest()
-        if (
-            not more
-            and self.stopped is None
-            and self.completion.flights
-            and not self.driver.exiting
-        ):
+        if not more and self.completion.flights and self._may_poll():
             more = self.completion.keep_polling(self._woken)
         if more and self.stopped is None:
             self.loop.soon(self._turn)
         else:
             self._scheduled = False
+
+    def _may_poll(self) -> bool:
+        return self.stopped is None and not self._paused and not self.driver.exiting
 
     def _woken(self, failure: DeviceLostError | None) -> None:
         if failure is not None:
@@ -359,11 +373,16 @@ class Engine:
             self._scheduled = True
             self._turn()
 
-    def _pump(self) -> bool:
+    def _pump(self, watch: bool = False) -> bool:
         """Does what can be done now, for a short while. True if there is more."""
         if self._pumping or self.stopped is not None or self.driver.exiting:
             return False
-        self._pumping = True
+        gate = self.driver.gate
+        if gate is not None and not gate.acquire(False):
+            self._end_run()
+            self._paused = True
+            return False
+        self._pumping, self._paused = True, False
         scheduler, completion, chores = self.scheduler, self.completion, self.chores
         try:
             if completion.flights:
@@ -380,6 +399,8 @@ class Engine:
                 if self._run is not None:
                     self._end_run(self.repeats.find(self._run))
                     late = self._submit_until(deadline)
+            if watch:
+                completion.watch_briefly()
             if scheduler.freed:
                 self.collect()
             if scheduler.failed:
@@ -397,6 +418,8 @@ class Engine:
             self.lose(lost)
         finally:
             self._pumping = False
+            if gate is not None:
+                gate.release()
         return False
 
     def _submit_until(self, deadline: float) -> bool:

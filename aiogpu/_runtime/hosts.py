@@ -10,6 +10,7 @@ import numpy as np
 from aiogpu._errors import ArgumentError
 
 _MAX_RECORD = 1 << 20
+_COMMON = {name: np.dtype(name) for name in ("u1", "i4", "u4", "f4", "f8", "uint8", "float32")}
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:
@@ -24,6 +25,8 @@ def check_shape(shape: Any) -> tuple[int, ...]:
 
 def check_dtype(dtype: Any) -> np.dtype[Any]:
     """The dtype as a device holds it: in native byte order."""
+    if type(dtype) is str and dtype in _COMMON:
+        return _COMMON[dtype]
     try:
         if dtype is None:
             raise TypeError

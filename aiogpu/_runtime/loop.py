@@ -5,8 +5,8 @@ import contextlib
 import contextvars
 import sys
 import threading
-import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -22,6 +22,7 @@ class Loop(Protocol):
     """Callbacks run in an empty context, and must not raise: on trio that ends the whole run."""
 
     token: object
+    may_go_on: bool  # an await needn't suspend. On trio, custom has it that every one does.
     running: Callable[[], object]  # gives `token` when called on this loop
     current_task: Callable[[], object]
 
@@ -32,9 +33,6 @@ class Loop(Protocol):
         """On the next turn, from anywhere, without blocking. False if the loop has closed."""
 
     def later(self, seconds: float, callback: Callable[[], object]) -> None: ...
-
-    def pause(self) -> Awaitable[None]:
-        """Lets the loop turn once."""
 
     async def wait(self, callbacks: Callbacks) -> None:
         """Joins the callbacks, and returns once they are called."""
@@ -47,7 +45,14 @@ def call_all(callbacks: Callbacks, argument: object = None) -> None:
         callback(argument)
 
 
+def _resolve(future: "asyncio.Future[None]", _: object) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
 class _Asyncio:
+    may_go_on = True
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.token: object = loop
         self.running: Callable[[], object] = asyncio._get_running_loop
@@ -68,17 +73,10 @@ class _Asyncio:
     def later(self, seconds: float, callback: Callable[[], object]) -> None:
         self._loop.call_later(seconds, callback, context=self._context)
 
-    @types.coroutine
-    def pause(self) -> Generator[None, None, None]:
-        yield
-
     async def wait(self, callbacks: Callbacks) -> None:
         future = self._loop.create_future()
 
-        def wake(_: object) -> None:
-            if not future.done():
-                future.set_result(None)
-
+        wake = partial(_resolve, future)
         callbacks[wake] = None
         try:
             await future
@@ -87,6 +85,8 @@ class _Asyncio:
 
 
 class _Trio:
+    may_go_on = False
+
     def __init__(self, trio: Any) -> None:
         self._trio = trio
         self._token = trio.lowlevel.current_trio_token()
@@ -117,9 +117,6 @@ class _Trio:
 
         with contextlib.suppress(RuntimeError):  # the run is ending
             self._trio.lowlevel.spawn_system_task(timer)
-
-    async def pause(self) -> None:
-        await self._trio.lowlevel.checkpoint()
 
     async def wait(self, callbacks: Callbacks) -> None:
         event = self._trio.Event()

@@ -14,7 +14,8 @@ from aiogpu._runtime.hosts import copy_range
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
 
-_SLICE = 1 << 20  # a stop waits for at most this much copying
+# A stop waits for at most this much copying. Less would be slow: each slice hands the GIL over.
+_SLICE = 4 << 20
 
 
 class Pieces:
@@ -40,8 +41,9 @@ class Pieces:
         self._runners = min(count, copiers.count)
 
         def step() -> None:
-            index = next(indices, None)
-            if index is not None and self.array is not None and self._error is None:
+            for index in indices:
+                if self.array is None or self._error is not None:
+                    break
                 try:
                     work(index)
                 except Error as error:
@@ -50,7 +52,7 @@ class Pieces:
                 except Exception as bug:
                     self._error = Error(f"a transfer failed: {bug!r}")
                     self._error.__cause__ = bug
-                if index + 1 < count:
+                if index + 1 < count and copiers.has_backlog():
                     # Back to the end of the line, so that other transfers get their turn.
                     copiers.run(step, priority())
                     return
@@ -76,7 +78,7 @@ class Pieces:
     def stop(self) -> None:
         """Once this returns, the array is never touched again.
 
-        It blocks for the slices under way, a fraction of a millisecond. An await would not do,
+        It blocks for the slices under way, about a millisecond. An await would not do,
         since a native asyncio cancellation passes through any shield.
         """
         self.array = None

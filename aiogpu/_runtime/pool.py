@@ -183,7 +183,8 @@ class Pool:
         block.slab.used -= 1
         if not block.slab.used:
             self._idle[block.slab] = None
-            self._trim_excess()
+            if self._limit is not None or self.pooled > self._most_pooled:
+                self._trim_excess()
         if self._returned:
             call_all(self._returned)
 
@@ -221,8 +222,10 @@ class Pool:
 
     def _capacity(self, size: int) -> int:
         """Eight classes to each doubling, so that at most an eighth is wasted."""
-        step = max(1 << max((size - 1).bit_length() - 4, 0), self._least)
-        return min(max(-(-size // step), 1) * step, self._largest)
+        step = 1 << (size - 1).bit_length() >> 4
+        if step < self._least:
+            step = self._least
+        return min(-(-size // step) * step or step, self._largest)
 
     async def _wait(self, callbacks: Callbacks) -> None:
         await self.engine.wait_for(callbacks)

@@ -20,6 +20,7 @@ class Staging:
         self.users: list[Command] = []  # of the current chunk: whoever takes room joins them
         self._free = list(reversed(range(SMALL, allocation.size, SMALL)))
         self._full: dict[int, list[Command]] = {}
+        self.readers = [0] * (allocation.size // SMALL)  # of each chunk, yet to copy their data out
         self._chunk = 0
         self._used = 0
 
@@ -38,6 +39,8 @@ class Staging:
 
     def rest(self) -> None:
         """For when no command is left."""
+        if not self._used or any(self.readers):
+            return
         self.users.clear()
         self._used = 0
         if self._full:
@@ -48,9 +51,11 @@ class Staging:
         for chunk, users in [*self._full.items(), (self._chunk, self.users)]:
             while users and users[-1].state >= DONE:
                 users.pop()
-            if not users and chunk == self._chunk:
+            if users or self.readers[chunk // SMALL]:
+                continue
+            if chunk == self._chunk:
                 self._used = 0
-            elif not users:
+            else:
                 del self._full[chunk]
                 self._free.append(chunk)
 

@@ -41,7 +41,9 @@ class Task:
     def __await__(self) -> Generator[Any, None, None]:
         engine = self._engine
         engine.before_wait()
-        yield from engine.wait(self._command).__await__()
+        command = self._command
+        if command.state >= DONE or not engine.hurry(command):
+            yield from engine.wait(command, hurry=False).__await__()
         self._raise()
 
     def __repr__(self) -> str:

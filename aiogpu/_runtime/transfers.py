@@ -66,27 +66,23 @@ class Transfers:
             op = view.download = self._staged_op(view, down=True)
         command = engine.queue(op, offset, lane)
         staging.users.append(command)
-        copied = False
-
-        def ended(command: Command) -> None:
-            nonlocal copied
-            # Here, not in the caller: by the time that runs, the room may be another's.
-            if command.state == DONE and engine.stopped is None:
-                self._stage(offset, view, array, True)
-                copied = True
-
-        callbacks = command.more().callbacks
-        callbacks[ended] = None
+        staging.readers[offset // SMALL] += 1
         try:
-            await engine.wait(command)
+            if not engine.hurry(command):
+                if command.state < DONE:
+                    await engine.loop.wait(command.more().callbacks)
+                else:
+                    await anyio.lowlevel.checkpoint()
         except BaseException:
-            callbacks.pop(ended, None)
             engine.withdraw(command)
             raise
-        if not copied:
-            if command.state != DONE:
-                raise error_of(engine, command)
-            engine.check()
+        finally:
+            staging.readers[offset // SMALL] -= 1
+        if command.state != DONE:
+            raise error_of(engine, command)
+        if engine.stopped is not None:
+            raise engine.stopped()  # and the staging memory is gone
+        self._stage(offset, view, array, True)
 
     async def _move(
         self,

@@ -268,6 +268,8 @@ class Scheduler:
                             continue
                         if memory.dropped:
                             self._free(memory)
+                        elif (whole := memory.whole) is not None and not whole.readers:
+                            whole.writer = None
                         else:
                             memory.forget()
             command.state = state

@@ -7,7 +7,7 @@ device busy: a count that the driver takes without blocking, and a span of devic
 from aiogpu._scheduling.work import Command, Cost
 
 RELAXED_SECONDS = 0.025
-URGENT_SECONDS = 0.002  # while streams of different priorities are about
+URGENT_SECONDS = 0.0008  # while streams of different priorities are about
 URGENT_LASTS = 30.0
 # What an operation counts as until it has been timed: few enough go out that a slow one is found
 # before the window is full of it.

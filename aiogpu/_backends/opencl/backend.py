@@ -46,6 +46,7 @@ class OpenCLBackend:
         self._extension = command_buffers.Extension(context, version) if version else None
         self.has_native_graphs = version is not None
         self.prefers_native_graphs = self.has_native_graphs and self._quirks.prefers_command_buffers
+        self.calls_block_each_other = self._quirks.one_lock
         self._queue = context.queue  # the one that has the latest work
         self._events: dict[Ticket, None] = {}
         self._timed: list[c_void_p] = []
@@ -127,14 +128,14 @@ class OpenCLBackend:
         return ticket
 
     def poll(self, ticket: Ticket) -> bool:
-        return self._has_ended(ticket.event)
+        return self._has_ended(self.context.quick, ticket.event)
 
     def wait(self, ticket: Ticket, stop: threading.Event) -> None:
         if not self._quirks.waits_spin:
             self._wait_for(ticket.event)
             return
         began = time.perf_counter()
-        while not self._has_ended(ticket.event) and not stop.is_set():
+        while not self._has_ended(self.context.blocking, ticket.event) and not stop.is_set():
             # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
             time.sleep(min((time.perf_counter() - began) / 32 + 2e-5, _LONGEST_NAP))
 
@@ -159,17 +160,17 @@ class OpenCLBackend:
             self._release(ticket.timed)
 
     def transfer(self, source: Region, target: Region) -> None:
-        context, event = self.context, c_void_p()
+        context = self.context
         queue = context.download_queue if target.allocation.address else context.upload_queue
         if not (source.entire or target.entire):
             queue = self._queue  # two queues must not use one memory object at a time
-        step = steps.copy(context, source, target)
+        step, event = steps.copy(context, source, target), c_void_p()
         enqueue = getattr(context.blocking, step.function)
         check(enqueue(queue, *step.arguments, 0, None, byref(event)), "copying a buffer")
         try:
             self._wait_for(event)
         finally:
-            context.quick.clReleaseEvent(event)
+            context.blocking.clReleaseEvent(event)
 
     def finish(self) -> None:
         for queue in self.context.queues:
@@ -199,9 +200,9 @@ class OpenCLBackend:
         for event in filter(None, events):
             self.context.quick.clReleaseEvent(event)
 
-    def _has_ended(self, event: c_void_p) -> bool:
+    def _has_ended(self, cl: api.Functions, event: c_void_p) -> bool:
         state = c_int32()
-        status = self.context.quick.clGetEventInfo(
+        status = cl.clGetEventInfo(
             event, api.EVENT_COMMAND_EXECUTION_STATUS, _STATUS_SIZE, byref(state), None
         )
         if status or state.value < 0:

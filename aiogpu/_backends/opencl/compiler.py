@@ -5,11 +5,14 @@ It uses pyopencl's bare program class: the public one adds a cache and an includ
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from aiogpu._backends.artifacts import Target
 from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._errors import BuildError, OutOfMemoryError, UnsupportedError
+from aiogpu._languages.opencl import padding
 from aiogpu._languages.signature import Signature
 
 _ARG_INFO = "-cl-kernel-arg-info"
@@ -127,9 +130,14 @@ class Compiler:
 
         program = program if only is None else _Selection(program, only)
         try:
-            return read_signatures(self._context, program, text, headers, build_probe, **known)
+            found = read_signatures(self._context, program, text, headers, build_probe, **known)
         except self._cl.Error as error:
             raise BuildError(f"the driver could not describe the kernels: {error}") from error
+        padded = [padding.NAME]
+        return tuple(
+            replace(each, parameters=()) if [p.name for p in each.parameters] == padded else each
+            for each in found
+        )
 
     def _find_device(self) -> Any:
         platform, index = self._target.address
@@ -145,6 +153,8 @@ class Compiler:
         )
 
     def _from_source(self, source: str) -> Any:
+        if quirks_of(self._device.platform.name).needs_an_argument:
+            source = padding.pad_empty_kernels(source)
         return self._cl._cl._Program(self._context, source.encode(errors="replace").decode())
 
     def _run(self, program: Any, step: Callable[[], object]) -> None:

@@ -26,6 +26,9 @@ class Kernel:
         self._owned = context.own(cl.clReleaseKernel, self.handle)
         self.max_local_items = self._query(api.KERNEL_WORK_GROUP_SIZE, c_size_t())
         self.local_memory = self._query(api.KERNEL_LOCAL_MEM_SIZE, ctypes.c_uint64())
+        if not signature.parameters:
+            # It may have been given one that nobody sees. If not, this fails and does nothing.
+            cl.clSetKernelArg(self.handle, 0, c_size_t(4), bytes(4))
         self._pointers: list[int] = []
         self._values: list[tuple[int, int, int, c_size_t]] = []
         start = 0

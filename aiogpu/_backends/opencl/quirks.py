@@ -7,12 +7,16 @@ from dataclasses import dataclass
 class Quirks:
     # Its waits spin, so a waiting thread sleeps and polls instead.
     waits_spin: bool = False
+    # One lock covers all calls, and loading a program holds it until the running kernel ends.
+    one_lock: bool = False
+    # Asked for argument names, its assembler fails on a program with a kernel that has none.
+    needs_an_argument: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
 
 
 _TABLE = {
-    "NVIDIA": Quirks(waits_spin=True),
+    "NVIDIA": Quirks(waits_spin=True, one_lock=True, needs_an_argument=True),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 

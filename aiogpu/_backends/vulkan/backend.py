@@ -12,7 +12,7 @@ from aiogpu._backends.seam import Grid, Refused, Region
 from aiogpu._backends.vulkan import pipelines
 from aiogpu._backends.vulkan.api import check, ffi, vk
 from aiogpu._backends.vulkan.context import Allocation, Context, Queue
-from aiogpu._backends.vulkan.recording import BETWEEN, Recorder, Recording
+from aiogpu._backends.vulkan.recording import AGAIN, BETWEEN, ONCE, SHARED, Recorder, Recording
 from aiogpu._backends.vulkan.steps import Copy, Fill, Launch, Replay, Series, Stage
 from aiogpu._backends.vulkan.timestamps import Timestamps
 from aiogpu._errors import DeviceLostError, Error
@@ -20,6 +20,7 @@ from aiogpu._scheduling.work import Command
 
 _PART_SIZE = 256  # commands of a graph that is not native, in one batch
 _SLICE = 32  # commands of a graph that are recorded between two looks at the clock
+_WARM_TICKETS = 8
 _WAIT_NANOSECONDS = 100_000_000
 
 
@@ -37,6 +38,7 @@ class VulkanBackend:
     batch_size = 512
     slab_size = 64 << 20
     max_slab_block = 16 << 20
+    calls_block_each_other = False
     has_native_graphs = True
     prefers_native_graphs = True
 
@@ -44,19 +46,21 @@ class VulkanBackend:
         self.context = context = Context(info._target)
         self.garbage = context.garbage
         self._recorders: list[Recorder] = []
-        self._side_recorders: dict[tuple[int, Queue], Recorder] = {}
+        self._side: dict[Queue, list[Recorder]] = {}  # for transfers, and not in use now
+        self._last: tuple[int, object] = (0, b"")  # the last launch that went alone
         self._spare_timestamps: list[Timestamps] = []
         self._timestamps: list[Timestamps] = []
         try:
             self._recorder = self._add_recorder(context.queue)
             self._recorder.spare_scratch.append(self._recorder.scratch(0))
-            self._barrier = Recording(self._recorder, reusable=True)
+            self._barrier = Recording(self._recorder, SHARED)
             self._barrier.barrier()
             self._barrier.end()
-            # Drivers set a queue up at its first use, which must not be on the loop.
-            ticket = self.submit([], timed=False)
-            self.wait(ticket, threading.Event())
-            self.recycle(ticket)
+            # Queues, fences and command buffers take milliseconds at first, so not on the loop.
+            tickets = [self.submit([], timed=False) for _ in range(_WARM_TICKETS)]
+            for ticket in tickets:
+                self.wait(ticket, _NEVER)
+                self.recycle(ticket)
         except (Error, Refused) as error:
             self.finish()
             self.close()
@@ -89,7 +93,7 @@ class VulkanBackend:
         if not native:
             parts = [commands[i : i + _PART_SIZE] for i in range(0, len(commands), _PART_SIZE)]
             return [(Series(part), len(part), len(part)) for part in parts]
-        recording = Recording(self._recorder, reusable=True)
+        recording = Recording(self._recorder, SHARED)
         recording.alive.append(commands)
         for start in range(0, len(commands), _SLICE):
             if start and commands[start].level != commands[start - 1].level:
@@ -131,6 +135,7 @@ class VulkanBackend:
 
     def recycle(self, ticket: Ticket) -> None:
         self._recorder.spare_fences.append(ticket.fence)
+        ticket.recordings[0].pending = False
         ticket.recordings = []
         if ticket.timestamps is not None:
             self._spare_timestamps.append(ticket.timestamps)
@@ -138,16 +143,19 @@ class VulkanBackend:
     def transfer(self, source: Region, target: Region) -> None:
         context = self.context
         queue = context.download_queue if target.allocation.address else context.upload_queue
-        key = (threading.get_ident(), queue)
-        if key not in self._side_recorders:
-            self._side_recorders[key] = self._add_recorder(queue)
-        recorder = self._side_recorders[key]
+        spare = self._side.setdefault(queue, [])
+        try:
+            recorder = spare.pop()
+        except IndexError:
+            recorder = self._add_recorder(queue)
         recording = Recording(recorder)
         Copy(source, target).encode(recording, b"")
         recording.end()
         ticket = Ticket(recorder.submit([recording]), [recording])
         self.wait(ticket, _NEVER)
         recorder.spare_fences.append(ticket.fence)
+        del recording, ticket
+        spare.append(recorder)
 
     def finish(self) -> None:
         context = self.context
@@ -173,6 +181,8 @@ class VulkanBackend:
             step = commands[0].op.step
             if type(step) is Replay:
                 return [self._barrier, step.recording] if commands[0].level else [step.recording]
+            if type(step) is Launch and not commands[0].level:
+                return [self._encode_alone(step, commands[0].data)]
         recording = Recording(self._recorder)
         recordings = [recording]
         barrier = recording.api.vkCmdPipelineBarrier
@@ -197,6 +207,21 @@ class VulkanBackend:
                 timestamps.write(recording)
         recording.end()
         return recordings
+
+    def _encode_alone(self, step: Launch, data: bytes) -> Recording:
+        """A launch that goes alone twice running keeps its command buffer for the next time."""
+        kept = step.kept
+        if kept is not None and kept[0] == data and not kept[1].pending:
+            recording = kept[1]
+        else:
+            again = self._last == (id(step), data)
+            self._last = (id(step), data)
+            recording = Recording(self._recorder, AGAIN if again else ONCE)
+            step.encode(recording, data)
+            recording.end()
+            step.kept = (data, recording) if again else None
+        recording.pending = True
+        return recording
 
     def _take_timestamps(self) -> Timestamps | None:
         if not Timestamps.supported(self.context):

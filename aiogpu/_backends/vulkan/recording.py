@@ -34,8 +34,9 @@ def _begin(flags: int) -> ctypes.c_void_p:
 BETWEEN = _barrier(_STAGES, _WRITES, _STAGES, _READS | _WRITES)
 # A fence alone doesn't make the device's writes visible to the host.
 TO_HOST = _barrier(_COPY, _COPY_WRITE, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
-_ONCE = _begin(vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
-_REUSABLE = _begin(vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+ONCE = _begin(vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+AGAIN = _begin(0)  # after it has ended
+SHARED = _begin(vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)  # at any time
 
 
 class Recorder:
@@ -86,7 +87,8 @@ class Recorder:
         context = self.context
         if self.spare_fences:
             fence = self.spare_fences.pop()
-            check(context.quick.vkResetFences(context.handle, 1, ctypes.byref(fence)), "submitting")
+            if result := context.quick.vkResetFences(context.handle, 1, ctypes.byref(fence)):
+                check(result, "submitting")
         else:
             self._fences.append(context.create("Fence", "FENCE"))
             fence = pointer(self._fences[-1])
@@ -127,12 +129,13 @@ class Recording:
         "ended",
         "handle",
         "infos",
+        "pending",
         "pipeline",
         "writes_host",
     )
 
-    def __init__(self, recorder: Recorder, reusable: bool = False) -> None:
-        self.ended = False
+    def __init__(self, recorder: Recorder, usage: ctypes.c_void_p = ONCE) -> None:
+        self.ended = self.pending = False
         self._recorder = recorder
         self._scratch: list[Allocation] = []
         self._used = 0
@@ -144,7 +147,6 @@ class Recording:
         self.infos: bytes | None = None
         self.constants: bytes | None = None
         self.handle = recorder.command_buffer()
-        usage = _REUSABLE if reusable else _ONCE
         check(self.api.vkBeginCommandBuffer(self.handle, usage), "recording")
 
     def __del__(self) -> None:

@@ -20,13 +20,14 @@ _SEED_BYTES = 4096
 
 
 class Launch:
-    __slots__ = ("_blocks", "_groups", "_infos", "_pipeline", "_sets")
+    __slots__ = ("_blocks", "_groups", "_infos", "_pipeline", "_sets", "kept")
 
     def __init__(self, pipeline: Pipeline, grid: Grid, arguments: Sequence[Any]) -> None:
         assert grid.groups is not None
         self._pipeline = pipeline
         self._groups = grid.groups
         self._sets: Sets | None = None
+        self.kept: tuple[bytes, Recording] | None = None  # a recording of it alone, with its data
         # With uniform blocks in the command's data: for each binding its bytes, or their size.
         self._blocks: list[bytes | int] = []
         for region in arguments:
