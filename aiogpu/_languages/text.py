@@ -76,6 +76,11 @@ def strip_comments(text: str) -> str:
     )
 
 
+def blank_comments(text: str) -> str:
+    """The text with spaces over its comments and literals, and all else in its place."""
+    return _COMMENT_OR_LITERAL.sub(lambda match: " " * len(match[0]), text)
+
+
 _SUFFIXES: dict[str, Language] = {
     "cl": "opencl",
     "clh": "opencl",

@@ -2,7 +2,7 @@
 
 import re
 
-from aiogpu._languages.text import strip_comments
+from aiogpu._languages.text import blank_comments
 
 NAME = "aiogpu_unused_"
 _EMPTY = re.compile(r"\b(\w++)\s*+\(\s*+((?:void\b)?)\s*+\)")
@@ -13,7 +13,7 @@ _LOOK_BACK = 512
 
 def pad_empty_kernels(text: str) -> str:
     """Line numbers stay. A kernel that is declared twice, or called, is left as it is."""
-    code = strip_comments(text)
+    code = blank_comments(text)
     uses: dict[str, int] = {}
     for name in _CALL.findall(code):
         uses[name] = uses.get(name, 0) + 1
