@@ -121,7 +121,7 @@ def _raw_replay(
     never = threading.Event()
 
     async def replay() -> None:
-        ticket = Ticket(backend._recorder.submit([recording]), [recording])
+        ticket = Ticket(backend._recorder, [recording])
         backend.wait(ticket, never)
         backend.recycle(ticket)
 

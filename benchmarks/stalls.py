@@ -66,6 +66,7 @@ async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         await gpu.fence()
     yield row("a timeout in mid-read", heartbeat)
 
+    unwanted = [await gpu.build(fresh_source(gpu)), await gpu.pinned(64 << 20, "u1")]
     async with Heartbeat() as heartbeat:
         slow.launch()
         big.fill(1)
@@ -77,8 +78,14 @@ async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         gpu.statistics()
         gpu._engine.pool.trim(0)
         await asyncio.sleep(0.01)
+        axpy(N, x, y, 1.0)
+        await asyncio.sleep(0.01)
+        unwanted.clear()
+        gpu.statistics()
+        gpu._engine.pinned.trim(0)
+        await asyncio.sleep(0.01)
         await axpy(N, x, y, 1.0)
-    yield row("dropping buffers in use", heartbeat)
+    yield row("dropping buffers in use, and a program", heartbeat)
 
     async with Heartbeat() as heartbeat:
         slow.launch()
@@ -89,5 +96,5 @@ async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
                 await asyncio.wait([building], timeout=0.05)
         await building
     yield row("a cold build beside a 1 s kernel", heartbeat)
-    check(await y.read(), 5003)
+    check(await y.read(), 5004)
     await slow.verify()

@@ -5,6 +5,7 @@ Those marked "blocking" are called on the runtime's threads, several at once. Th
 on the event loop and must never wait for the device.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -133,8 +134,9 @@ class Backend(Protocol):
     def poll(self, ticket: Any) -> bool:
         """Whether that submission has ended, with its writes visible to the host."""
 
-    def wait(self, ticket: Any, stop: threading.Event) -> None:
-        """Blocking, without keeping a core busy, until it has ended or `stop` is set."""
+    def wait(self, ticket: Any, stop: threading.Event, until: float = math.inf) -> None:
+        """Blocking, without keeping a core busy, until it has ended or `stop` is set. It may give
+        up at `until`, a `perf_counter` time."""
 
     def timings(self, ticket: Any) -> list[tuple[float, float]]:
         """When each command of an ended, timed submission ran: seconds on the device's clock."""
@@ -144,6 +146,9 @@ class Backend(Protocol):
 
     def transfer(self, source: Region, target: Region) -> None:
         """Blocking. A copy to or from host memory, beside the submitted work if possible."""
+
+    def start_transfer(self, source: Region, target: Region) -> Any:
+        """Starts the same copy, and returns a ticket."""
 
     def finish(self) -> None:
         """Blocking, until the device has nothing left to do."""

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
-from aiogpu._backends.seam import Refused
-from aiogpu._errors import DeviceLostError
-from aiogpu._runtime.driver import Driver
+from aiogpu._backends.seam import Refused, Region
+from aiogpu._errors import DeviceLostError, Error
+from aiogpu._runtime.driver import Driver, Threads
 from aiogpu._runtime.loop import Loop
 from aiogpu._scheduling.scheduler import Scheduler
 from aiogpu._scheduling.window import Batch
@@ -19,6 +19,16 @@ from aiogpu._scheduling.work import Command
 # is polled for, once each turn of the loop.
 _POLL_SECONDS = 60e-6
 _SHORT_SECONDS = 400e-6
+# For longer work the waiter wakes the loop this much early, and it polls for the rest.
+_LEAD_SECONDS = 300e-6
+_FORESEEABLE_SECONDS = 0.02
+_COPIES = 6  # direct copies in the driver at a time
+_SHORT_COPY = 48 << 20  # is polled for, for as long as it would take at this rate:
+_SLOW_COPY_RATE = 12e9
+
+
+Done = Callable[[Error | None], None]
+Woken = Callable[[DeviceLostError | None], None]
 
 
 class Observer(Protocol):
@@ -40,18 +50,23 @@ class Observer(Protocol):
 
 
 class Flight:
-    """A batch in the driver."""
+    """Something in the driver."""
 
-    __slots__ = ("batch", "ended", "missed", "retired", "submitted", "ticket", "watched")
+    __slots__ = ("ended", "missed", "poll_until", "retired", "submitted", "ticket", "watched")
 
-    def __init__(self, batch: Batch, ticket: Any) -> None:
-        self.batch = batch
-        self.ticket = ticket  # None if the batch has nothing to run
+    def __init__(self, ticket: Any) -> None:
+        self.ticket = ticket  # None if there is nothing to run
         self.submitted = perf_counter()
         self.ended = 0.0  # when the waiter saw it end
         self.missed = 0.0  # when the loop last saw that it hadn't
-        self.watched = False  # the waiter is using the ticket
+        self.poll_until = 0.0
+        self.watched = False  # a thread is using the ticket
         self.retired = False
+
+
+class BatchFlight(Flight):
+    __slots__ = ("batch",)
+    batch: Batch
 
 
 class Completion:
@@ -62,15 +77,15 @@ class Completion:
         self._scheduler = scheduler
         self._last_end = 0.0
         self._spent: list[Any] = []  # tickets that the waiter gave up after their batch had ended
-        self.flights: deque[Flight] = deque()
+        self.flights: deque[BatchFlight] = deque()
+        self.new_copies: list[tuple[Region, Region, Done]] = []
+        self.copies: dict[Flight, Done] = {}
         self.observers: list[Observer] = []
         self.launches = 0
         self.submissions = 0
         self.barriers = 0
 
     def submit(self, batch: Batch) -> None:
-        while self._spent:
-            self._backend.recycle(self._spent.pop())
         ticket = None
         commands, taken, refused = batch.runnable, 0, False
         while commands or refused:
@@ -90,47 +105,84 @@ class Completion:
         launches, barriers = self._scheduler.submitted(batch)
         self.launches += launches
         self.barriers += barriers
-        self.flights.append(Flight(batch, ticket))
+        flight = BatchFlight(ticket)
+        flight.batch = batch
+        self.flights.append(flight)
 
-    def reap(self) -> None:
-        """Retires the batches that have ended."""
+    def reap(self, deadline: float) -> bool:
+        """Retires what has ended. True if it had to stop at the deadline."""
+        while self._spent:
+            self._backend.recycle(self._spent.pop())
         flights = self.flights
-        while flights:
-            flight = flights[0]
-            if flight.ticket is not None and not self._backend.poll(flight.ticket):
-                flight.missed = perf_counter()
-                return
-            flights.popleft()
-            self._retire(flight)
+        while flights and self._has_ended(flights[0]):
+            self._retire(flights.popleft())
+            if flights and perf_counter() > deadline:
+                return True
+        return False
+
+    def has_room_for_copy(self) -> bool:
+        return len(self.copies) + len(self.new_copies) < _COPIES
+
+    def move_copies(self) -> None:
+        """Ends and starts direct copies of pinned memory, which run beside the batches."""
+        for flight in [flight for flight in self.copies if self._has_ended(flight)]:
+            self._let_go(flight)
+            self.copies.pop(flight)(None)
+        while self.new_copies:
+            source, target, done = self.new_copies.pop(0)
+            try:
+                flight = Flight(self._backend.start_transfer(source, target))
+            except Error as error:
+                done(error)
+                continue
+            if source.size <= _SHORT_COPY:
+                flight.poll_until = flight.submitted + source.size / _SLOW_COPY_RATE
+            self.copies[flight] = done
 
     def watch_briefly(self) -> None:
         """Polls without letting the loop turn, if the only batch should end in a moment."""
         if len(self.flights) == 1 and self.flights[0].batch.seconds < _POLL_SECONDS:
-            flight, poll = self.flights[0], self._backend.poll
-            while flight.ticket is not None and not poll(flight.ticket):
-                flight.missed = perf_counter()
+            flight = self.flights[0]
+            while not self._has_ended(flight):
                 if flight.missed - flight.submitted > _POLL_SECONDS:
                     return
             self._retire(self.flights.popleft())
 
-    def keep_polling(self, woken: Callable[[DeviceLostError | None], None]) -> bool:
-        """Whether to look again next turn. If not, the waiter calls `woken` when it is time."""
+    def keep_polling(self, woken: Woken) -> bool:
+        """Whether to look again next turn. If not, a thread calls `woken` when it is time."""
+        again = bool(self.new_copies)
+        for flight in self.copies:
+            if flight.missed <= flight.poll_until:
+                again = True
+            elif not flight.watched:
+                self._hand_over(flight, self._driver.copiers[0], woken, 0.0)
+        if not self.flights:
+            return again
         flight = self.flights[0]
         if flight.watched:
-            return False
-        if not flight.missed:
+            return again or flight.missed < flight.poll_until
+        started, expected = max(flight.submitted, self._last_end), flight.batch.seconds
+        patience = _POLL_SECONDS + (2 * expected if expected < _SHORT_SECONDS else 0)
+        if not flight.missed or flight.missed - started < patience:
             return True
-        patience = _POLL_SECONDS
-        if flight.batch.seconds < _SHORT_SECONDS:
-            patience += 2 * flight.batch.seconds
-        if flight.missed - max(flight.submitted, self._last_end) < patience:
-            return True
+        # With more work behind it the device has no gap to fear, and nobody is likely to wait.
+        early = len(self.flights) == 1 and 2 * _LEAD_SECONDS < expected < _FORESEEABLE_SECONDS
+        alarm = started + expected - _LEAD_SECONDS if early else 0.0
+        self._hand_over(flight, self._driver.waiter, woken, alarm)
+        return again
+
+    def _hand_over(self, flight: Flight, threads: Threads, woken: Woken, alarm: float) -> None:
         flight.watched = True
+        wait, stopping = self._backend.wait, self._driver.stopping
 
         def watch() -> None:
             failure = None
             try:
-                self._backend.wait(flight.ticket, self._driver.stopping)
+                if alarm:
+                    wait(flight.ticket, stopping, alarm)
+                    flight.poll_until = alarm + 2 * _LEAD_SECONDS
+                    self._loop.from_thread(woken, None)
+                wait(flight.ticket, stopping)
             except DeviceLostError as error:
                 failure = error
             flight.ended = perf_counter()
@@ -142,10 +194,21 @@ class Completion:
                 self._spent.append(flight.ticket)
             woken(failure)
 
-        self._driver.waiter.run(watch)
+        threads.run(watch)
+
+    def _has_ended(self, flight: Flight) -> bool:
+        if flight.ticket is None or self._backend.poll(flight.ticket):
+            return True
+        flight.missed = perf_counter()
         return False
 
-    def _retire(self, flight: Flight) -> None:
+    def _let_go(self, flight: Flight) -> None:
+        flight.retired = True
+        # A fence must not be reset under a thread that waits for it.
+        if not flight.watched:
+            self._backend.recycle(flight.ticket)
+
+    def _retire(self, flight: BatchFlight) -> None:
         batch, ended = flight.batch, flight.ended or perf_counter()
         if flight.ticket is not None:
             ran = ended - max(flight.submitted, self._last_end) if flight.missed else 0.0
@@ -155,8 +218,5 @@ class Completion:
                 timings = self._backend.timings(flight.ticket)
                 for observer in self.observers:
                     observer.ran(batch, flight.submitted, ended, timings)
-            # A fence must not be reset under a thread that waits for it.
-            if not flight.watched:
-                self._backend.recycle(flight.ticket)
-        flight.retired = True
+            self._let_go(flight)
         self._scheduler.retire(batch)

@@ -87,10 +87,12 @@ class Driver:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.waiter = Threads("waiter")
         self.allocator = Threads("allocator")
-        self.copiers = Threads("copier", max(2, min(8, (cores or 2) // 2)))
+        # Some for each direction, so that uploads and downloads don't wait for one another.
+        each = max(2, min(6, (cores or 2) * 3 // 8))
+        self.copiers = (Threads("uploader", each), Threads("downloader", each))
         # Apart from the allocator, because a release may wait for whatever kernel is running.
         self.releaser = Threads("releaser")
-        backend.garbage.wake = lambda: self.releaser.run(backend.garbage.collect)
+        backend.garbage.wake = lambda: self.releaser.run(self._collect)
         _live.add(self)
 
     def allocate(self, size: int, host: bool) -> Allocation:
@@ -118,6 +120,11 @@ class Driver:
             self.stopping.set()
             self.releaser.run(lambda: self._shut_down(done))
 
+    def _collect(self) -> None:
+        if self.backend.garbage.releases:
+            with self._alone():
+                self.backend.garbage.collect()
+
     def _load(self, part: Part) -> Mapping[str, LoadedKernel]:
         with self._alone():
             return self.backend.load(part)
@@ -134,9 +141,9 @@ class Driver:
     def _shut_down(self, done: Callable[[], object]) -> None:
         try:
             self.builder.close()
-            for threads in (self.waiter, self.allocator, self.copiers):
+            for threads in (self.waiter, self.allocator, *self.copiers):
                 threads.stop()
-            for threads in (self.waiter, self.allocator, self.copiers):
+            for threads in (self.waiter, self.allocator, *self.copiers):
                 threads.join()
             self.backend.finish()
             if self.exiting:
@@ -167,7 +174,9 @@ class Driver:
     def _free(self, allocation: Allocation) -> None:
         if allocation in self._allocations:
             self._allocations.remove(allocation)
-            self.backend.free(allocation)
+            # Freeing device memory may wait for a kernel, but holds no other call up meanwhile.
+            with self._alone() if allocation.address else contextlib.nullcontext():
+                self.backend.free(allocation)
 
 
 @atexit.register

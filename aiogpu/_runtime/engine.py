@@ -196,6 +196,7 @@ class Engine:
         run.data.append(data)
         if not streak % _STREAK:
             self._pump()
+            self._end_run()
         return noted
 
     def queue(
@@ -356,8 +357,8 @@ class Engine:
         more = self._pump()
         if not self._commands:
             self.transfers.staging.rest()
-        if not more and self.completion.flights and self._may_poll():
-            more = self.completion.keep_polling(self._woken)
+        if self._may_poll():
+            more = self.completion.keep_polling(self._woken) or more
         if more and self.stopped is None:
             self.loop.soon(self._turn)
         else:
@@ -385,11 +386,11 @@ class Engine:
         self._pumping, self._paused = True, False
         scheduler, completion, chores = self.scheduler, self.completion, self.chores
         try:
-            if completion.flights:
-                completion.reap()
-            late = False
-            if chores or scheduler.ready or scheduler.lifts or self._run is not None:
-                deadline = perf_counter() + _TURN_SECONDS
+            deadline = perf_counter() + _TURN_SECONDS
+            late = completion.reap(deadline)
+            if completion.copies or completion.new_copies:
+                completion.move_copies()
+            if not late and (chores or scheduler.ready or scheduler.lifts or self._run is not None):
                 if chores:
                     self._end_run()
                 while chores and perf_counter() < deadline:

@@ -23,7 +23,8 @@ from aiogpu._scheduling.work import DONE, PENDING, RUNNING, Command, Failure
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
 
-PIECE = 4 << 20
+# Smaller pieces are slower, as each hands the GIL over twice. A cancellation waits for one.
+PIECE = 8 << 20
 _HELD_SECONDS = 0.1  # after which a write that waits for a gate or a build lets its caller go
 
 
@@ -73,8 +74,9 @@ class Job:
         self._view = view
         self._pinned = pinned
         self._down = down
-        self._pieces = Pieces(engine, array)
+        self._pieces = Pieces(engine, array, down)
         self._cancelled = self._retried = False
+        self._threads = engine.driver.copiers[down].count
         self._started = 0.0
         self._awaited: set[object] = {dep for dep in command.deps if dep.state < DONE}
         for dep in command.deps:
@@ -110,7 +112,7 @@ class Job:
         await engine.loop.wait(copied)
         if command.state != PENDING:
             return False
-        self._pieces = Pieces(engine, copy)
+        self._pieces = Pieces(engine, copy, False)
         command.more().kept = True
         self._arrived(self)
         return True
@@ -141,21 +143,25 @@ class Job:
         command, engine = self._command, self._engine
         if command.failure is not None or self._cancelled or engine.stopped is not None:
             engine.loop.soon(self._done, None)
+        elif self._pinned is not None and engine.completion.has_room_for_copy():
+            engine.completion.new_copies.append((*self._pinned_ends(), self._done))
+            engine.wake()
         elif self._pinned is not None:
-            self._pieces.run(1, self._move_pinned, self._priority, self._done)
+            ends = self._pinned_ends()
+            self._pieces.run(1, lambda _: self._ring.transfer(*ends), self._priority, self._done)
         else:
             count = -(-self._view.region.size // self._piece_size())
             self._pieces.run(count, self._move_piece, self._priority, self._done)
 
     def _piece_size(self) -> int:
         # A middling transfer is cut finer, so that it too keeps several threads busy.
-        size = min(max(self._view.region.size // 8, 1 << 20), PIECE)
+        size = min(max(-(-self._view.region.size // self._threads) + 4096, 1 << 20), PIECE)
         return size - size % self._view.dtype.itemsize
 
-    def _move_pinned(self, index: int) -> None:
+    def _pinned_ends(self) -> tuple[Region, Region]:
         assert self._pinned is not None
-        ends = (self._view.region, pinned_region(self._pinned))
-        self._ring.transfer(*(ends if self._down else ends[::-1]))
+        device, host = self._view.region, pinned_region(self._pinned)
+        return (device, host) if self._down else (host, device)
 
     def _move_piece(self, index: int) -> None:
         whole, dtype = self._view.region, self._view.dtype

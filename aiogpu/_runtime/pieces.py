@@ -14,12 +14,10 @@ from aiogpu._runtime.hosts import copy_range
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
 
-# A stop waits for at most this much copying. Less would be slow: each slice hands the GIL over.
-_SLICE = 4 << 20
-
 
 class Pieces:
-    def __init__(self, engine: Engine, array: np.ndarray) -> None:
+    def __init__(self, engine: Engine, array: np.ndarray, down: bool) -> None:
+        self._copiers = engine.driver.copiers[down]
         self._engine = engine
         self.array: np.ndarray | None = array
         self._lock = threading.Lock()
@@ -36,7 +34,7 @@ class Pieces:
         done: Callable[[Error | None], None],
     ) -> None:
         """Calls `work` for each piece on the threads, then `done` on the loop."""
-        copiers = self._engine.driver.copiers
+        copiers = self._copiers
         indices, self._error = iter(range(count)), None
         self._runners = min(count, copiers.count)
 
@@ -66,19 +64,15 @@ class Pieces:
 
     def copy(self, start: int, flat: np.ndarray, into_array: bool) -> bool:
         """Copies between `flat` and the array from element `start`. False if it was stopped."""
-        step = max(_SLICE // flat.itemsize, 1)
-        touching = self._touching.setdefault(threading.get_ident(), threading.Lock())
-        for offset in range(0, flat.size, step):
-            with touching:
-                if (array := self.array) is None:
-                    return False
-                copy_range(array, start + offset, flat[offset : offset + step], into_array)
-        return True
+        with self._touching.setdefault(threading.get_ident(), threading.Lock()):
+            if (array := self.array) is not None:
+                copy_range(array, start, flat, into_array)
+        return array is not None
 
     def stop(self) -> None:
         """Once this returns, the array is never touched again.
 
-        It blocks for the slices under way, about a millisecond. An await would not do,
+        It blocks for the pieces under way, a millisecond or two. An await would not do,
         since a native asyncio cancellation passes through any shield.
         """
         self.array = None

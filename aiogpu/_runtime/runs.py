@@ -108,7 +108,8 @@ class Repeats:
 
     def _record(self, run: Run) -> Op | None:
         backend = self._engine.backend
-        if not all(op.cost.known and op.step is not None for op in run.ops):
+        # A fill or a copy is a new operation each time: only its address can have come before.
+        if not all(op.cost.known and op.launches for op in run.ops):
             return None
         try:
             commands = _finish(arrange(list(zip(run.ops, run.data, strict=True))))

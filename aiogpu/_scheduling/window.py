@@ -69,7 +69,9 @@ class Window:
     def learn(self, batch: Batch, seconds: float, at_most: float, now: float) -> None:
         """Corrects the costs in a batch that ran for about `seconds`, and surely not longer than
         `at_most`. `seconds` is 0 if the device was done before the loop first looked."""
-        if self.budget == URGENT_SECONDS and now > self._urgent_until:
+        if batch.priority:
+            self.expect_priorities(now)
+        elif self.budget == URGENT_SECONDS and now > self._urgent_until:
             self.budget = RELAXED_SECONDS
         if at_most < _BRIEF_SECONDS and batch.seconds < _BRIEF_SECONDS:
             return  # expected to be brief, and it was

@@ -159,6 +159,8 @@ async def test_a_hung_compiler_is_stopped_at_the_timeout(gpu, gate):
 
 
 async def test_a_real_hang_is_narrowed_down_to_its_kernel(opencl_gpu):
+    if "Portable Computing Language" not in opencl_gpu.info.driver:
+        pytest.skip("no source is known to hang this driver's compiler")
     value = fresh()
     program = opencl_gpu.build(several("opencl", {"fine": value}) + BOMB, timeout=4)
     with pytest.raises(aiogpu.BuildTimeoutError, match="kernel 'bomb' of") as caught:

@@ -135,7 +135,7 @@ async def main():
         except aiogpu.OutOfMemoryError:
             pass
         with structlog.contextvars.bound_contextvars(request="r-17"):
-            program = gpu.build(kernels.source(gpu.backend, "add") + "oops;")
+            program = gpu.build(kernels.source(gpu.backend, "add") + "\\n#error oops\\n")
         await kernels.until(program.done)
         assert not structlog.is_configured()
         print("configuring", flush=True)

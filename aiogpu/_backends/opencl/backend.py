@@ -1,6 +1,7 @@
 """Submits batches to an in-order OpenCL queue: one event and one flush for each."""
 
 import ctypes
+import math
 import threading
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -33,7 +34,7 @@ class Ticket:
 class OpenCLBackend:
     # NVIDIA's enqueue blocks after about 340 unfinished commands. Urgent work may add an eighth.
     window = 256
-    batch_size = 256
+    batch_size = 128
     slab_size = 4 << 20
     # Drivers order whole memory objects between queues, so what may go by another gets its own.
     max_slab_block = 256 << 10
@@ -119,23 +120,20 @@ class OpenCLBackend:
         status = 0 if last else cl.clEnqueueMarkerWithWaitList(queue, 0, None, byref(event))
         if status:
             raise lost(status, "submitting")
-        ticket = Ticket(event, self._timed)
-        self._events[ticket] = None
-        self._timed = []
-        status = cl.clFlush(queue)
-        if status:
-            raise lost(status, "submitting")
-        return ticket
+        timed_events, self._timed = self._timed, []
+        return self._flush(queue, event, timed_events)
 
     def poll(self, ticket: Ticket) -> bool:
         return self._has_ended(self.context.quick, ticket.event)
 
-    def wait(self, ticket: Ticket, stop: threading.Event) -> None:
+    def wait(self, ticket: Ticket, stop: threading.Event, until: float = math.inf) -> None:
         if not self._quirks.waits_spin:
             self._wait_for(ticket.event)
             return
         began = time.perf_counter()
         while not self._has_ended(self.context.blocking, ticket.event) and not stop.is_set():
+            if time.perf_counter() > until:
+                return
             # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
             time.sleep(min((time.perf_counter() - began) / 32 + 2e-5, _LONGEST_NAP))
 
@@ -160,17 +158,15 @@ class OpenCLBackend:
             self._release(ticket.timed)
 
     def transfer(self, source: Region, target: Region) -> None:
-        context = self.context
-        queue = context.download_queue if target.allocation.address else context.upload_queue
-        if not (source.entire or target.entire):
-            queue = self._queue  # two queues must not use one memory object at a time
-        step, event = steps.copy(context, source, target), c_void_p()
-        enqueue = getattr(context.blocking, step.function)
-        check(enqueue(queue, *step.arguments, 0, None, byref(event)), "copying a buffer")
+        cl = self.context.blocking
+        event = self._enqueue_transfer(cl, source, target)[1]
         try:
             self._wait_for(event)
         finally:
-            context.blocking.clReleaseEvent(event)
+            cl.clReleaseEvent(event)
+
+    def start_transfer(self, source: Region, target: Region) -> Ticket:
+        return self._flush(*self._enqueue_transfer(self.context.quick, source, target), [])
 
     def finish(self) -> None:
         for queue in self.context.queues:
@@ -185,6 +181,26 @@ class OpenCLBackend:
             self.recycle(ticket)
         self._release(self._timed)
         self.context.close()
+
+    def _flush(self, queue: c_void_p, event: c_void_p, timed: list[c_void_p]) -> Ticket:
+        ticket = Ticket(event, timed)
+        self._events[ticket] = None
+        status = self.context.quick.clFlush(queue)
+        if status:
+            raise lost(status, "submitting")
+        return ticket
+
+    def _enqueue_transfer(
+        self, cl: api.Functions, source: Region, target: Region
+    ) -> tuple[c_void_p, c_void_p]:
+        context = self.context
+        queue = context.download_queue if target.allocation.address else context.upload_queue
+        if not (source.entire or target.entire):
+            queue = self._queue  # two queues must not use one memory object at a time
+        step, event = steps.copy(context, source, target), c_void_p()
+        enqueue = getattr(cl, step.function)
+        check(enqueue(queue, *step.arguments, 0, None, byref(event)), "copying a buffer")
+        return queue, event
 
     def _enqueue_timed(self, queue: c_void_p, command: Command) -> None:
         step, first, last = command.op.step, c_void_p(), c_void_p()

@@ -1,8 +1,9 @@
 """Submits batches to a Vulkan device: one command buffer and one fence for each."""
 
 import contextlib
-import ctypes
+import math
 import threading
+import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -21,21 +22,23 @@ from aiogpu._scheduling.work import Command
 _PART_SIZE = 256  # commands of a graph that is not native, in one batch
 _SLICE = 32  # commands of a graph that are recorded between two looks at the clock
 _WARM_TICKETS = 8
-_WAIT_NANOSECONDS = 100_000_000
+_WAIT_SECONDS = 0.1
 
 
 class Ticket:
-    __slots__ = ("fence", "recordings", "timestamps")
+    __slots__ = ("fence", "recorder", "recordings", "timestamps")
 
-    def __init__(self, fence: ctypes.c_void_p, recordings: list[Recording]) -> None:
-        self.fence = fence
+    def __init__(self, recorder: Recorder, recordings: list[Recording]) -> None:
+        """Submits the recordings."""
+        self.fence = recorder.submit(recordings)
+        self.recorder = recorder
         self.recordings = recordings
         self.timestamps: Timestamps | None = None
 
 
 class VulkanBackend:
     window = 2048
-    batch_size = 512
+    batch_size = 256
     slab_size = 64 << 20
     max_slab_block = 16 << 20
     calls_block_each_other = False
@@ -107,7 +110,7 @@ class VulkanBackend:
         try:
             timestamps = self._take_timestamps() if timed else None
             recordings = self._encode(commands, timestamps)
-            ticket = Ticket(self._recorder.submit(recordings), recordings)
+            ticket = Ticket(self._recorder, recordings)
         except DeviceLostError:
             raise
         except Error as error:
@@ -121,26 +124,37 @@ class VulkanBackend:
             self._check_wait(result)
         return not result
 
-    def wait(self, ticket: Ticket, stop: threading.Event) -> None:
+    def wait(self, ticket: Ticket, stop: threading.Event, until: float = math.inf) -> None:
         context = self.context
         fences = ffi.new("VkFence[]", [ffi.cast("VkFence", ticket.fence.value)])
         result = vk.VK_TIMEOUT
         while result == vk.VK_TIMEOUT and not stop.is_set():
+            seconds = min(until - time.perf_counter(), _WAIT_SECONDS)
+            if seconds <= 0:
+                break
             wait = context.blocking.vkWaitForFences
-            result = wait(context.device, 1, fences, 1, _WAIT_NANOSECONDS)
+            result = wait(context.device, 1, fences, 1, int(seconds * 1e9))
         self._check_wait(result)
 
     def timings(self, ticket: Ticket) -> list[tuple[float, float]]:
         return ticket.timestamps.read() if ticket.timestamps else []
 
     def recycle(self, ticket: Ticket) -> None:
-        self._recorder.spare_fences.append(ticket.fence)
+        recorder = ticket.recorder
+        recorder.spare_fences.append(ticket.fence)
         ticket.recordings[0].pending = False
         ticket.recordings = []
         if ticket.timestamps is not None:
             self._spare_timestamps.append(ticket.timestamps)
+        if recorder is not self._recorder:
+            self._side[recorder.queue].append(recorder)
 
     def transfer(self, source: Region, target: Region) -> None:
+        ticket = self.start_transfer(source, target)
+        self.wait(ticket, _NEVER)
+        self.recycle(ticket)
+
+    def start_transfer(self, source: Region, target: Region) -> Ticket:
         context = self.context
         queue = context.download_queue if target.allocation.address else context.upload_queue
         spare = self._side.setdefault(queue, [])
@@ -151,11 +165,7 @@ class VulkanBackend:
         recording = Recording(recorder)
         Copy(source, target).encode(recording, b"")
         recording.end()
-        ticket = Ticket(recorder.submit([recording]), [recording])
-        self.wait(ticket, _NEVER)
-        recorder.spare_fences.append(ticket.fence)
-        del recording, ticket
-        spare.append(recorder)
+        return Ticket(recorder, [recording])
 
     def finish(self) -> None:
         context = self.context
@@ -181,7 +191,8 @@ class VulkanBackend:
             step = commands[0].op.step
             if type(step) is Replay:
                 return [self._barrier, step.recording] if commands[0].level else [step.recording]
-            if type(step) is Launch and not commands[0].level:
+            # One with uniform values is not kept, as its recording holds scratch memory.
+            if type(step) is Launch and not commands[0].level and not step.blocks:
                 return [self._encode_alone(step, commands[0].data)]
         recording = Recording(self._recorder)
         recordings = [recording]

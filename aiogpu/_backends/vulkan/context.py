@@ -50,18 +50,24 @@ class Allocation:
         self.address = 0
 
 
+def choose_queues(families: Any) -> list[tuple[int, int]]:
+    """The family and index of the queues for kernels, for uploads and for downloads."""
+    flags = [family.queueFlags for family in families]
+    engines = vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT
+    main = next(i for i, f in enumerate(flags) if f & vk.VK_QUEUE_COMPUTE_BIT)
+    # A family that can do nothing but copy is the DMA engines, which run beside kernels.
+    dma = [i for i, f in enumerate(flags) if f & vk.VK_QUEUE_TRANSFER_BIT and not f & engines]
+    side = dma[0] if dma else main
+    count = min(families[side].queueCount, 2 if dma else 3)
+    return [(main, 0), (side, max(count - 2, 0)), (side, count - 1)]
+
+
 class Context:
     def __init__(self, target: Target) -> None:
         self.physical = physical = physical_devices()[target.address[0]]
         self.garbage = Garbage()
-        flags = [family.queueFlags for family in physical.families]
-        engines = vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT
-        main = next(i for i, f in enumerate(flags) if f & vk.VK_QUEUE_COMPUTE_BIT)
-        # A family that can do nothing but copy is the DMA engines, which run beside kernels.
-        dma = [i for i, f in enumerate(flags) if f & vk.VK_QUEUE_TRANSFER_BIT and not f & engines]
-        side = dma[0] if dma else main
-        counts = {main: 1}
-        counts[side] = min(physical.families[side].queueCount, 2 if dma else 3)
+        places = choose_queues(physical.families)
+        counts = {family: index + 1 for family, index in sorted(places)}
         structs = Structs()
         queues = [
             {
@@ -86,10 +92,8 @@ class Context:
         self.handle = pointer(self.device)
         self.blocking = Functions(self.device, keep_gil=False)
         self.quick = Functions(self.device, keep_gil=True)
-        made = {(f, i): self._queue(f, i) for f, count in counts.items() for i in range(count)}
-        self.queue = made[main, 0]
-        self.upload_queue = made[side, max(counts[side] - 2, 0)]
-        self.download_queue = made[side, counts[side] - 1]
+        made = {place: self._queue(*place) for place in set(places)}
+        self.queue, self.upload_queue, self.download_queue = (made[place] for place in places)
         self.families = list(counts)
         self.max_push_descriptors = physical.max_push_descriptors
         self.pipelines: set[Any] = set()  # the driver objects of kernels that are still loaded

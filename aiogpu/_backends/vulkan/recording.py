@@ -69,10 +69,14 @@ class Recorder:
             commandPool=self._pool,
             commandBufferCount=1,
         )
-        handle = ctypes.c_void_p()
-        allocate = self.context.quick.vkAllocateCommandBuffers
-        check(allocate(self.context.handle, pointer(info), ctypes.byref(handle)), "recording")
-        return handle
+        # A new one gets its memory when first begun, which can wait behind a large allocation
+        # on another thread. So that is done without the GIL.
+        api, handle = self.context.blocking, ffi.new("VkCommandBuffer *")
+        check(api.vkAllocateCommandBuffers(self.context.device, info, handle), "recording")
+        begin = ffi.cast("VkCommandBufferBeginInfo *", ONCE.value)
+        check(api.vkBeginCommandBuffer(handle[0], begin), "recording")
+        check(api.vkEndCommandBuffer(handle[0]), "recording")
+        return pointer(handle[0])
 
     def scratch(self, size: int) -> Allocation:
         for index, spare in enumerate(self.spare_scratch):

@@ -20,7 +20,7 @@ _SEED_BYTES = 4096
 
 
 class Launch:
-    __slots__ = ("_blocks", "_groups", "_infos", "_pipeline", "_sets", "kept")
+    __slots__ = ("_groups", "_infos", "_pipeline", "_sets", "blocks", "kept")
 
     def __init__(self, pipeline: Pipeline, grid: Grid, arguments: Sequence[Any]) -> None:
         assert grid.groups is not None
@@ -29,14 +29,14 @@ class Launch:
         self._sets: Sets | None = None
         self.kept: tuple[bytes, Recording] | None = None  # a recording of it alone, with its data
         # With uniform blocks in the command's data: for each binding its bytes, or their size.
-        self._blocks: list[bytes | int] = []
+        self.blocks: list[bytes | int] = []
         for region in arguments:
             if region is not None and region.binding is None:
                 region.binding = describe(region.allocation, region.offset, region.size)
         if None in arguments:
             self._infos = b""
             for region, parameter in zip(arguments, pipeline.signature.parameters, strict=False):
-                self._blocks.append(region.binding if region else parameter.type.size)
+                self.blocks.append(region.binding if region else parameter.type.size)
         else:
             self._infos = b"".join([region.binding for region in arguments])
 
@@ -47,14 +47,14 @@ class Launch:
             recording.pipeline = pipeline
             recording.constants = b""
             recording.infos = b""
-        infos = self._stash_blocks(recording, data) if self._blocks else self._infos
+        infos = self._stash_blocks(recording, data) if self.blocks else self._infos
         if infos != recording.infos:
             recording.infos = infos
             descriptors = pipeline.descriptors
             if descriptors.pushes:
                 descriptors.push(commands, pipeline.layout, infos)
             else:
-                if self._sets is None or self._blocks:
+                if self._sets is None or self.blocks:
                     self._sets = descriptors.write(infos)
                 recording.alive.append(self._sets)
                 descriptors.bind(commands, pipeline.layout, self._sets)
@@ -65,7 +65,7 @@ class Launch:
 
     def _stash_blocks(self, recording: Recording, data: bytes) -> bytes:
         infos, start = b"", self._pipeline.push_size
-        for block in self._blocks:
+        for block in self.blocks:
             if isinstance(block, bytes):
                 infos += block
             else:
