@@ -20,7 +20,6 @@ _FILE_PRAGMA = re.compile(r"OPENCL\s+EXTENSION")
 @dataclass(frozen=True)
 class Meaning:
     uses: frozenset[str]  # the tokens by which it may lead to a function or a macro
-    size: int  # in tokens
     # The functions that it defines or declares, if it does nothing else. Otherwise none.
     functions: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()  # the kernels that it defines, as far as we can name them
@@ -100,9 +99,7 @@ class Reader:
             or self._has_static_variable(tokens, levels, 1)
         )
         functions = dict.fromkeys(name for found in names for name in found) if removable else ()
-        return Meaning(
-            uses, len(tokens), tuple(functions), tuple(dict.fromkeys(kernels)), variables
-        )
+        return Meaning(uses, tuple(functions), tuple(dict.fromkeys(kernels)), variables)
 
     def _references(
         self, tokens: list[str], levels: list[int], branches: Collection[int] = ()

@@ -36,7 +36,6 @@ class Unit:
     # For messages and scheduling only. What a part really holds is for the driver to say:
     # a kernel under a false `#if` is missing, and one that is called or included is extra.
     names: tuple[str, ...]
-    weight: int  # its tokens and those of its helpers
 
 
 class Plan:
@@ -46,10 +45,9 @@ class Plan:
         self, text: str, names: Iterable[str], reason: str, *, uses_globals: bool = False
     ) -> None:
         self._text = text
-        self.units: tuple[Unit, ...] = (Unit(0, tuple(names), len(text) // 4 + 1),)
+        self.units: tuple[Unit, ...] = (Unit(0, tuple(names)),)
         self.uses_globals = uses_globals
         self.reason = reason  # why it stays whole, if it must
-        self.shared_weight = 0  # the tokens that every part compiles again
 
     def render(self, units: Iterable[Unit]) -> str:
         """The source of a program with these units."""
@@ -91,9 +89,7 @@ def split(
     roots = {token for meaning in foreign for token in meaning.uses}
     for file in directives:
         roots.update(t for each in file if each.name != "define" for t in tokenize(each.rest))
-    plan = _SplitPlan(text, items, meanings, directives[0], macros, roots)
-    plan.shared_weight += sum(len(file) for file in files[1:])
-    return plan
+    return _SplitPlan(text, items, meanings, directives[0], macros, roots)
 
 
 def _collect_macros(files: list[Lexemes], defines: dict[str, str]) -> Macros:
@@ -157,14 +153,15 @@ class _SplitPlan(Plan):
             for name in meaning.functions:
                 self._by_name[name].append(index)
         self._sorted_names = sorted({*self._by_name, *self._mentions})
-        self._steps = 0
         fixed = [index for index, meaning in enumerate(meanings) if not meaning.functions]
         self._shared: set[int] = set()
         self._shared_words: set[str] = set()
         self._shared, self._shared_words = self._needed(fixed, roots)
-        self.shared_weight = self._size(self._shared)
         self._seeds = self._group_kernels()
-        self.units = self._weigh()
+        self.units = tuple(
+            Unit(index, tuple(dict.fromkeys(name for i in seeds for name in meanings[i].kernels)))
+            for index, seeds in enumerate(self._seeds)
+        )
         # Unused functions are compiled once, so that a split hides no error in them.
         used, _ = self._needed(index for seeds in self._seeds for index in seeds)
         self._seeds[0] += sorted(set(range(len(items))) - used - self._shared)
@@ -196,19 +193,6 @@ class _SplitPlan(Plan):
                     group_of.setdefault(name, group)
         return groups
 
-    def _weigh(self) -> tuple[Unit, ...]:
-        # Following every kernel's calls is quadratic at worst; past this, helpers go uncounted.
-        limit = self._steps + 100_000 + 2 * len(self._text)
-        units = []
-        for index, seeds in enumerate(self._seeds):
-            names = dict.fromkeys(name for i in seeds for name in self._meanings[i].kernels)
-            needed = self._needed(seeds)[0] if self._steps < limit else set()
-            units.append(Unit(index, tuple(names), self._size(needed.union(seeds))))
-        return tuple(units)
-
-    def _size(self, indexes: Iterable[int]) -> int:
-        return sum(self._meanings[index].size for index in indexes)
-
     def _needed(self, seeds: Iterable[int], roots: Iterable[str] = ()) -> tuple[set[int], set[str]]:
         """The items and words that these lead to, beyond the items that all parts have."""
         items = set(seeds)
@@ -217,7 +201,6 @@ class _SplitPlan(Plan):
         stems: list[str] = []
         while pending:
             word = pending.pop()
-            self._steps += 1
             if word not in words:
                 words.add(word)
                 stems.append(word)
