@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import aiogpu
+from aiogpu._backends.seam import Region
 from benchmarks.measure import Row, Work, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import check
@@ -33,6 +34,9 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             hosts.append(cl.pinned(SIZE) if pinned else np.empty(SIZE, "u1"))
             ups["pyopencl"] = partial(copy, theirs, hosts[1])
             downs["pyopencl"] = partial(copy, hosts[1], theirs)
+        raw = await _raw_copies(gpu) if pinned and gpu.backend == "vulkan" else None
+        if raw:
+            ups["the raw copy"], downs["the raw copy"] = raw
         await buffer.fill(0)
         for work, contenders, target, before in (
             (f"256 MiB from {kind} array", ups, up_target, data),
@@ -41,10 +45,24 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             for array in hosts:
                 array[:] = before
             rates = {n: SIZE / s / 1e9 for n, s in (await interleave(7, **contenders)).items()}
-            peer, bound = rates.get("pyopencl"), target if cl else None
-            yield Row(gpu.backend, work, rates["ours"], "GB/s", "pyopencl", peer, at_least=bound)
+            ours = rates.pop("ours")
+            for peer in rates or [""]:
+                # The target for pinned memory is against the same driver, called directly.
+                bound = target if peer == ("the raw copy" if raw else "pyopencl") else None
+                yield Row(gpu.backend, work, ours, "GB/s", peer, rates.get(peer), at_least=bound)
         for array in hosts:
             check(array.view("u8"), data.view("u8"))
+
+
+async def _raw_copies(gpu: aiogpu.Device) -> tuple[Work, Work]:
+    """One copy command, submitted and waited for with no runtime, in each direction."""
+    driver = gpu._engine.driver
+    host, device = (Region(driver.allocate(SIZE, on_host), 0, SIZE, True) for on_host in (1, 0))
+
+    async def copy(source: Region, target: Region) -> None:
+        driver.backend.transfer(source, target)
+
+    return partial(copy, host, device), partial(copy, device, host)
 
 
 async def allocation(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:

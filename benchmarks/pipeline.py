@@ -56,6 +56,10 @@ class Frames:
     async def download(self, index: int) -> None:
         await self.targets[index % SLOTS].read(self.outputs[index % SLOTS])
 
+    async def both_transfers(self, index: int) -> None:
+        """What the link and the host's memory carry when used both ways: the pipeline's ceiling."""
+        await asyncio.gather(self.upload(index), self.download(index))
+
     async def whole(self, index: int) -> int:
         await self.upload(index)
         self.compute(index)
@@ -93,7 +97,7 @@ async def compare(frames: Frames, seconds: float) -> dict[str, Any]:
         async for index in results:
             frames.check(index)
     stages = {"upload": frames.upload, "compute": frames.compute, "download": frames.download}
-    stages["pipeline"] = frames.whole
+    stages |= {"both_transfers": frames.both_transfers, "pipeline": frames.whole}
     rates: dict[tuple[str, int], list[float]] = {}
     for _ in range(3):
         for name, stage in stages.items():
@@ -106,6 +110,7 @@ async def compare(frames: Frames, seconds: float) -> dict[str, Any]:
     return {
         "rounds": frames.rounds,
         **alone,
+        "both_transfers": median["both_transfers", DEPTH],
         "in_turn": median["pipeline", 1],
         "pipeline": median["pipeline", DEPTH],
         "ratio": median["pipeline", DEPTH] / min(alone.values()),
@@ -144,10 +149,10 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="multiplies the measured times")
     arguments = parser.parse_args()
     report = asyncio.run(measure(arguments.device, 0.05 * arguments.scale))
-    rates = ("upload", "compute", "download", "in_turn", "pipeline")
+    rates = ("upload", "compute", "download", "both_transfers", "in_turn", "pipeline")
     print(f"{report['device']}; frames a second\n")
     print(f"| memory | kernel | {' | '.join(rates)} | of the slowest (≥ {TARGET}) |")
-    print("|---" * 8 + "|")
+    print("|---" * 9 + "|")
     for row in report["rows"]:
         cells = [row["memory"], row["kernel"], *(f"{row[name]:,.0f}" for name in rates)]
         verdict = "met" if row["ratio"] >= TARGET else "MISSED"

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import mixing, service_load
-from benchmarks.service_load import CONNECTIONS, Connection, Order, Tally, request
+from benchmarks.service_load import CONNECTIONS, LEAD, Connection, Order, Tally, request
 
 PROCESSES = 4 if (os.cpu_count() or 1) >= 8 else 1
-LEAD = 0.15  # seconds of load before each measured stretch
+CONNECTING = 0.15  # seconds
 HEALTH_EVERY = 0.005
 Figures = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Bench:
     ) -> tuple[float, Tally]:
         """Right answers a second, and the tally. A wrong answer ends the benchmark."""
         seconds *= self._scale
-        start, share = time.monotonic() + LEAD, rate and rate / PROCESSES
+        start, share = time.monotonic() + CONNECTING + LEAD, rate and rate / PROCESSES
         connections = (4 if rate else 1) * CONNECTIONS // PROCESSES
         order = Order(self._port, way, rounds, connections, start, start + seconds, share)
         submit = asyncio.get_running_loop().run_in_executor
@@ -52,9 +52,15 @@ class Bench:
     async def compare(self, ways: list[str]) -> Figures:
         await self.load("ceiling", 0.5)  # the clients' processes start
         peers = {way: (await self.load(way, 0.5))[0] for way in ways if way.startswith("pyopencl")}
-        chosen = ["aiogpu", "batcher", *sorted(peers, key=peers.__getitem__)[-1:], "ceiling"]
+        chosen = [
+            "aiogpu",
+            "streams",
+            "batcher",
+            *sorted(peers, key=peers.__getitem__)[-1:],
+            "ceiling",
+        ]
         runs: dict[str, list[tuple[float, Tally]]] = {way: [] for way in chosen}
-        for _ in range(4):
+        for _ in range(3):
             for way in chosen:
                 runs[way].append(await self.load(way, 0.8))
         figures = {
@@ -93,14 +99,15 @@ class Bench:
     async def overload(self, light_rate: float, most_rounds: int) -> Figures:
         # Requests are made heavier until the device is the limit. If HTTP were, the excess would
         # wait in the sockets, where the service can neither see nor refuse it.
-        rounds = 64
-        while (await self.load("aiogpu", 0.25, rounds))[0] > light_rate / 6:
+        rounds = 1024
+        while (await self.load("streams", 0.25, rounds))[0] > light_rate / 6:
             if 4 * rounds > most_rounds:
                 break
             rounds *= 4
-        capacity = max((await self.load("aiogpu", 1.5, rounds))[0], 1)
-        seconds, resident = 5, []
-        loading = asyncio.create_task(self.load("aiogpu", seconds, rounds, rate=2 * capacity))
+        capacity = max((await self.load("streams", 1.5, rounds))[0], 1)
+        # Long enough for the excess to fill all the room that the service has.
+        seconds, resident = min(4 + CONNECTIONS / capacity, 12), []
+        loading = asyncio.create_task(self.load("streams", seconds, rounds, rate=2 * capacity))
         while not loading.done():
             await asyncio.wait([loading], timeout=0.25 * self._scale)
             pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
@@ -130,7 +137,7 @@ async def measure(port: int, pid: int, clients: ProcessPoolExecutor, scale: floa
     report = {"device": about["device"], **await bench.compare(about["ways"])}
     report["health"] = await bench.health_during_build()
     most_rounds = mixing.CPU_ROUNDS if about["kind"] == "cpu" else 1 << 23
-    light_rate = report["ways"]["aiogpu"]["requests_per_second"]
+    light_rate = report["ways"]["streams"]["requests_per_second"]
     report["overload"] = await bench.overload(light_rate, most_rounds)
     return report
 

@@ -32,19 +32,37 @@ Way = Callable[[np.ndarray, int], Awaitable[np.ndarray]]
 async def aiogpu_ways(gpu: aiogpu.Device) -> dict[str, Way]:
     kernel = await mixing.build(gpu)
 
+    spare: list[list[aiogpu.Buffer]] = []
+
+    def mix(x: aiogpu.Buffer, y: aiogpu.Buffer, size: int, rounds: int) -> aiogpu.Buffer:
+        for _ in range(PASSES):
+            kernel(size, x, y, FACTOR, rounds, local=LOCAL)
+            x, y = y, x
+        return x
+
+    async def like_the_peer(words: np.ndarray, rounds: int) -> np.ndarray:
+        """Buffers are reused, and a request's work can't be withdrawn."""
+        x, y = pair = spare.pop() if spare else [await gpu.empty(TILE, "u4") for _ in range(2)]
+        await x.write(words)
+        answer = await mix(x, y, TILE, rounds).read()
+        spare.append(pair)
+        return answer
+
     async def alone(words: np.ndarray, rounds: int) -> np.ndarray:
+        """As the manual has it: a stream and new buffers for each request."""
         async with gpu.stream():
             x, y = await gpu.array(words), await gpu.empty(words.shape, "u4")
-            for _ in range(PASSES):
-                kernel(words.size, x, y, FACTOR, rounds, local=LOCAL)
-                x, y = y, x
-            return await x.read()
+            return await mix(x, y, words.size, rounds).read()
 
     async def together(items: list[tuple[np.ndarray, int]]) -> list[np.ndarray]:
         return list(await alone(np.stack([words for words, _ in items]), items[0][1]))
 
     batcher = aiogpu.Batcher(together, max_size=64, key=lambda item: item[1])
-    return {"aiogpu": alone, "batcher": lambda words, rounds: batcher((words, rounds))}
+    return {
+        "aiogpu": like_the_peer,
+        "streams": alone,
+        "batcher": lambda words, rounds: batcher((words, rounds)),
+    }
 
 
 def pyopencl_ways(info: aiogpu.DeviceInfo) -> dict[str, Way]:

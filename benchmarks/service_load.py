@@ -14,6 +14,7 @@ from benchmarks import mixing
 
 CONNECTIONS = 128  # also the number of requests that the server admits at once
 PASSES = 3
+LEAD = 0.15  # seconds of load before each measured stretch
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 
 
@@ -81,6 +82,9 @@ def _cases(order: Order) -> list[tuple[bytes, bytes]]:
 async def _run(order: Order) -> Tally:
     tally, cases = Tally(), itertools.cycle(_cases(order))
     idle = [await Connection.open(order.port) for _ in range(order.connections)]
+    # A busy server accepts one connection a turn, and that wait is no request's latency.
+    await asyncio.gather(*(connection.ask(request("GET", "/none")) for connection in idle))
+    await asyncio.sleep(order.start - LEAD - time.monotonic())
 
     async def one(connection: Connection) -> None:
         (question, right), sent = next(cases), time.monotonic()

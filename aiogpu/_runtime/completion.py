@@ -69,6 +69,13 @@ class BatchFlight(Flight):
     batch: Batch
 
 
+class CopyFlight(Flight):
+    __slots__ = ("done", "down", "size")
+    done: Done
+    down: bool
+    size: int
+
+
 class Completion:
     def __init__(self, loop: Loop, driver: Driver, scheduler: Scheduler) -> None:
         self._loop = loop
@@ -79,7 +86,8 @@ class Completion:
         self._spent: list[Any] = []  # tickets that the waiter gave up after their batch had ended
         self.flights: deque[BatchFlight] = deque()
         self.new_copies: list[tuple[Region, Region, Done]] = []
-        self.copies: dict[Flight, Done] = {}
+        self.copies: dict[CopyFlight, None] = {}
+        self._copy_rates = [_SLOW_COPY_RATE] * 2  # bytes a second up and down, as last seen alone
         self.observers: list[Observer] = []
         self.launches = 0
         self.submissions = 0
@@ -127,17 +135,26 @@ class Completion:
         """Ends and starts direct copies of pinned memory, which run beside the batches."""
         for flight in [flight for flight in self.copies if self._has_ended(flight)]:
             self._let_go(flight)
-            self.copies.pop(flight)(None)
+            del self.copies[flight]
+            if flight.size > _SHORT_COPY and not self.copies:
+                seconds = (flight.ended or perf_counter()) - flight.submitted
+                self._copy_rates[flight.down] = flight.size / seconds
+            flight.done(None)
         while self.new_copies:
             source, target, done = self.new_copies.pop(0)
             try:
-                flight = Flight(self._backend.start_transfer(source, target))
+                flight = CopyFlight(self._backend.start_transfer(source, target))
             except Error as error:
                 done(error)
                 continue
             if source.size <= _SHORT_COPY:
                 flight.poll_until = flight.submitted + source.size / _SLOW_COPY_RATE
-            self.copies[flight] = done
+            flight.done, flight.down, flight.size = (
+                done,
+                bool(target.allocation.address),
+                source.size,
+            )
+            self.copies[flight] = None
 
     def watch_briefly(self) -> None:
         """Polls without letting the loop turn, if the only batch should end in a moment."""
@@ -155,7 +172,9 @@ class Completion:
             if flight.missed <= flight.poll_until:
                 again = True
             elif not flight.watched:
-                self._hand_over(flight, self._driver.copiers[0], woken, 0.0)
+                end = flight.submitted + flight.size / self._copy_rates[flight.down]
+                alarm = end - _LEAD_SECONDS if flight.size > _SHORT_COPY else 0.0
+                self._hand_over(flight, self._driver.copiers[flight.down], woken, alarm)
         if not self.flights:
             return again
         flight = self.flights[0]
@@ -180,7 +199,7 @@ class Completion:
             try:
                 if alarm:
                     wait(flight.ticket, stopping, alarm)
-                    flight.poll_until = alarm + 2 * _LEAD_SECONDS
+                    flight.poll_until = alarm + 3 * _LEAD_SECONDS
                     self._loop.from_thread(woken, None)
                 wait(flight.ticket, stopping)
             except DeviceLostError as error:

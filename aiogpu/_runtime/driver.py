@@ -21,6 +21,7 @@ from aiogpu._log import logger
 
 STAGING_BYTES = 16 << 20
 _EXIT_SECONDS = 2.0
+_COURTESY_SECONDS = 0.005
 _live: set["Driver"] = set()
 
 
@@ -72,6 +73,9 @@ class Driver:
         # call the driver. The loop never waits for it: it goes on when it hears `gate_opened`.
         self.gate = threading.Lock() if backend.calls_block_each_other else None
         self.gate_opened: Callable[[], object] = lambda: None
+        self.loop_served = threading.Event()  # clear while the loop is kept out
+        self.loop_served.set()
+        self._in_line = threading.Lock()
         try:
             self.staging = self.allocate(STAGING_BYTES, host=True)
         except Error:
@@ -131,11 +135,16 @@ class Driver:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        try:
-            with self.gate or contextlib.nullcontext():
-                yield
-        finally:
-            if self.gate is not None:
+        if self.gate is None:
+            yield
+            return
+        with self._in_line:
+            # Or the threads would hand the gate to each other, past the loop.
+            self.loop_served.wait(_COURTESY_SECONDS)
+            try:
+                with self.gate:
+                    yield
+            finally:
                 self.gate_opened()
 
     def _shut_down(self, done: Callable[[], object]) -> None:

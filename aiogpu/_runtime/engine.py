@@ -33,7 +33,7 @@ from aiogpu._scheduling.work import DONE, FAILED, Command, Cost, Failure, Op
 if TYPE_CHECKING:
     from aiogpu._runtime.calls import Call
 
-_TURN_SECONDS = 0.001  # of our own work, after which the loop gets its turn
+_TURN_SECONDS = 0.0005  # of our own work, after which the loop gets its turn
 _RUN_AFTER = 4  # launches in a row on one stream, after which further ones make a run
 _STREAK = 128  # and after which the device starts on them without waiting for the turn to end
 _FEW = 8  # commands of a lone request
@@ -382,7 +382,10 @@ class Engine:
         if gate is not None and not gate.acquire(False):
             self._end_run()
             self._paused = True
+            self.driver.loop_served.clear()
             return False
+        if self._paused:
+            self.driver.loop_served.set()
         self._pumping, self._paused = True, False
         scheduler, completion, chores = self.scheduler, self.completion, self.chores
         try:
@@ -477,6 +480,8 @@ class Engine:
         self.stopped = error or _closed
         self._set_speed()
         self.chores.clear()
+        self.completion.new_copies.clear()
+        self.driver.loop_served.set()
         self.scheduler.ready.clear()
         call_all(self.on_stop, self.stopped())
         call_all(self._drained)

@@ -35,6 +35,7 @@ class Local:
         object.__setattr__(self, "nbytes", operator.index(self.nbytes))
 
 
+_INT = frozenset([int])
 Size = int | tuple[int, ...] | Groups
 Shape = tuple[tuple[int, ...] | Groups, tuple[int, ...] | None]
 
@@ -45,6 +46,13 @@ def shape_of(size: Any, local: Any) -> Shape:
         size if type(size) is Groups else _sizes(size, "the launch size, which comes first,"),
         None if local is None else _sizes(local, "`local`"),
     )
+
+
+def key_of(size: Any) -> object:
+    """Equal only for sizes that are equally valid: 2.0 equals 2, but is no size."""
+    if type(size) is Groups or (type(size) is tuple and _INT.issuperset(map(type, size))):
+        return size
+    return _sizes(size, "a size")
 
 
 def grid_of(shape: Shape, kernel: LoadedKernel, limits: Limits, vulkan: bool) -> Grid | None:

@@ -14,6 +14,8 @@ _COMMON = {name: np.dtype(name) for name in ("u1", "i4", "u4", "f4", "f8", "uint
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple and len(shape) == 1 and type(shape[0]) is int and shape[0] >= 0:
+        return shape
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
     except TypeError:

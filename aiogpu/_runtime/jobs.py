@@ -10,7 +10,7 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from aiogpu._backends.seam import Allocation, Region
+from aiogpu._backends.seam import Region
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, WithdrawnError
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, call_all
@@ -34,6 +34,8 @@ class Ring:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._local = threading.local()
+        self._lock = threading.Lock()
+        self._unclaimed: list[Region] = []
         self._lost: DeviceLostError | None = None
         self.busy = 0  # transfers under way
 
@@ -47,11 +49,17 @@ class Ring:
             self._lost = error
             raise
 
-    def piece(self) -> tuple[Allocation, np.ndarray]:
+    def piece(self) -> tuple[Region, np.ndarray]:
         if not hasattr(self._local, "piece"):
-            allocation = self._driver.allocate(PIECE, host=True)
-            self._local.piece = (allocation, bytes_of(allocation))
-        piece: tuple[Allocation, np.ndarray] = self._local.piece
+            # All at once, at first use: while a driver pins memory, other threads' calls may wait.
+            with self._lock:
+                if not self._unclaimed:
+                    size = PIECE * sum(threads.count for threads in self._driver.copiers)
+                    allocation = self._driver.allocate(size, host=True)
+                    self._unclaimed = [Region(allocation, i, PIECE) for i in range(0, size, PIECE)]
+                region = self._unclaimed.pop()
+            self._local.piece = (region, bytes_of(region.allocation)[region.offset :][:PIECE])
+        piece: tuple[Region, np.ndarray] = self._local.piece
         return piece
 
 
@@ -167,10 +175,10 @@ class Job:
         whole, dtype = self._view.region, self._view.dtype
         start = index * self._piece_size()
         size = min(self._piece_size(), whole.size - start)
-        allocation, memory = self._ring.piece()
+        piece, memory = self._ring.piece()
         device, host = (
             Region(whole.allocation, whole.offset + start, size, whole.entire),
-            Region(allocation, 0, size),
+            Region(piece.allocation, piece.offset, size),
         )
         flat = memory[:size].view(dtype)
         if self._down:

@@ -6,6 +6,7 @@ already: it costs one call of a generated function and one dictionary lookup.
 
 from __future__ import annotations
 
+import inspect
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ from aiogpu._languages.signature import Parameter
 from aiogpu._runtime import values
 from aiogpu._runtime.buffer import Buffer
 from aiogpu._runtime.calls import refuse_slots
-from aiogpu._runtime.geometry import Local, Shape, grid_of, shape_of
+from aiogpu._runtime.geometry import Local, Shape, grid_of, key_of, shape_of
 from aiogpu._runtime.pool import View
 from aiogpu._runtime.values import Misfit
 from aiogpu._scheduling.ranges import Span
@@ -158,6 +159,8 @@ class Plan:
         wanted = parameter.type
         if not isinstance(arg, Buffer):
             cure = "; upload it with `await gpu.array(...)`" if isinstance(arg, np.ndarray) else ""
+            if inspect.iscoroutine(arg):
+                cure = "; `await` it first"
             raise Misfit(f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}")
         view, limits = arg._view_on(self._engine), self._engine.info.limits
         if not values.holds(view.dtype, wanted) and not any(
@@ -214,13 +217,16 @@ def _make_packer(
     parameters: Sequence[Parameter], push_size: int, vulkan: bool
 ) -> Callable[..., tuple[object, bytes]]:
     # Only indices go into the code, never a name from the user's source.
-    scope: dict[str, Any] = {"shape_of": shape_of, "Buffer": Buffer, "Local": Local}
-    lines = ["if type(size) is not int or local is not None: size = shape_of(size, local)"]
-    keys, blocks, fields = ["size"], [], []
+    scope: dict[str, Any] = {"key_of": key_of, "Buffer": Buffer, "Local": Local}
+    lines = [
+        "if type(size) is not int: size = key_of(size)",
+        "if local is not None and type(local) is not int: local = key_of(local)",
+    ]
+    keys, blocks, fields = ["size", "local"], [], []
     for index, parameter in enumerate(parameters):
         arg, convert, kind = f"a{index}", f"c{index}", parameter.type
         if parameter.kind == "buffer":
-            keys.append(f"{arg}._span")
+            keys.append(f"{arg}._span, {arg}._shape" if values.is_padded(kind) else f"{arg}._span")
         elif parameter.kind == "local":
             keys.append(f"({arg}.nbytes if type({arg}) is Local else None)")
         elif parameter.kind == "uniform":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Token, copy_context
 from time import perf_counter
 from types import TracebackType
@@ -103,17 +103,21 @@ class Stream:
             if kind is None and (lane.commands or lane.failures):
                 await StreamFence(engine, engine.scheduler.add_fence(lane, lane))
         finally:
-            if lane.commands and engine.stopped is None:
-                afters = list(self._afters)
-                for command in engine.scheduler.tail(lane):
-                    while afters and afters[-1].marker.seq > command.seq:
-                        afters.pop().drop_if_unused()
-                    if not engine.withdraw(command):
-                        break
+            if lane.commands and engine.usable():
+                engine.check_loop()  # ends a run, whose launches may depend on the tail
+                engine.scheduler.withdraw_all(self._tail())
+                engine.wake()
             for after in reversed(list(self._afters)):
                 after.drop_if_unused()
             if lane.failures:
                 engine.reports.log(lane)
+
+    def _tail(self) -> Iterator[Command]:
+        afters = list(self._afters)
+        for command in self._engine.scheduler.tail(self._lane):
+            while afters and afters[-1].marker.seq > command.seq:
+                afters.pop().drop_if_unused()
+            yield command
 
     def __repr__(self) -> str:
         return f"<aiogpu.Stream priority={self.priority}, {len(self._lane)} queued>"

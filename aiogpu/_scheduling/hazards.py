@@ -72,6 +72,12 @@ def _segments(span: Span, other: Span) -> list[Segment]:
 
 def _write_segments(command: Command, span: Span, deps: list[Command]) -> None:
     memory = span.memory
+    if span.entire and len(memory.segments) == 1 and not memory.users and not command.extra:
+        # A new buffer's first write, which every request has.
+        segment = memory.whole = memory.segments[0]
+        segment.content, segment.writer = FILLED, command
+        command.more().filled = (span,)
+        return
     indices = memory.cut(span.start, span.end)
     filled = []
     for index in indices:

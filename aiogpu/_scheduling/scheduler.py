@@ -231,16 +231,29 @@ class Scheduler:
         command.waiters = None
 
     def withdraw(self, command: Command) -> bool:
-        extra = command.extra
-        if command.state != PENDING or command.dependants or (extra and extra.kept):
+        return self.withdraw_all([command])
+
+    def withdraw_all(self, commands: Iterable[Command]) -> bool:
+        """Takes them last first, and stops at one that must stay. True if any went."""
+        taken = []
+        # Of the commands that share an operation, the first decides what is left in its ranges.
+        first: dict[object, Command] = {}
+        for command in commands:
+            extra = command.extra
+            if command.state != PENDING or command.dependants or (extra and extra.kept):
+                break
+            for dep in command.deps:
+                dep.dependants -= 1
+            command.failure = None
+            taken.append(command)
+            first[command if extra and extra.filled else command.op] = command
+        if not taken:
             return False
         if self._untracked is not None:
             self._catch_up()
-        untrack(command)
-        for dep in command.deps:
-            dep.dependants -= 1
-        command.failure = None
-        self.end([command], WITHDRAWN)
+        for command in sorted(first.values(), key=_by_seq, reverse=True):
+            untrack(command)
+        self.end(taken, WITHDRAWN)
         return True
 
     def tail(self, lane: Lane) -> Iterable[Command]:

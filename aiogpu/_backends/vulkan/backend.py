@@ -19,9 +19,9 @@ from aiogpu._backends.vulkan.timestamps import Timestamps
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
 
-_PART_SIZE = 256  # commands of a graph that is not native, in one batch
+_PART_SIZE = 128  # commands of a graph that is not native, in one batch
 _SLICE = 32  # commands of a graph that are recorded between two looks at the clock
-_WARM_TICKETS = 8
+_WARM_TICKETS = 16
 _WAIT_SECONDS = 0.1
 
 
@@ -38,7 +38,7 @@ class Ticket:
 
 class VulkanBackend:
     window = 2048
-    batch_size = 256
+    batch_size = 128
     slab_size = 64 << 20
     max_slab_block = 16 << 20
     calls_block_each_other = False
@@ -61,6 +61,11 @@ class VulkanBackend:
             self._barrier.end()
             # Queues, fences and command buffers take milliseconds at first, so not on the loop.
             tickets = [self.submit([], timed=False) for _ in range(_WARM_TICKETS)]
+            for queue in (context.upload_queue, context.download_queue):
+                recorder = self._side_recorder(queue)
+                recording = Recording(recorder)
+                recording.end()
+                tickets.append(Ticket(recorder, [recording]))
             for ticket in tickets:
                 self.wait(ticket, _NEVER)
                 self.recycle(ticket)
@@ -157,11 +162,7 @@ class VulkanBackend:
     def start_transfer(self, source: Region, target: Region) -> Ticket:
         context = self.context
         queue = context.download_queue if target.allocation.address else context.upload_queue
-        spare = self._side.setdefault(queue, [])
-        try:
-            recorder = spare.pop()
-        except IndexError:
-            recorder = self._add_recorder(queue)
+        recorder = self._side_recorder(queue)
         recording = Recording(recorder)
         Copy(source, target).encode(recording, b"")
         recording.end()
@@ -241,6 +242,12 @@ class VulkanBackend:
             return self._spare_timestamps.pop()
         self._timestamps.append(Timestamps(self.context, 2 * self.batch_size))
         return self._timestamps[-1]
+
+    def _side_recorder(self, queue: Queue) -> Recorder:
+        try:
+            return self._side.setdefault(queue, []).pop()
+        except IndexError:
+            return self._add_recorder(queue)
 
     def _add_recorder(self, queue: Queue) -> Recorder:
         recorder = Recorder(self.context, queue)
