@@ -2,7 +2,7 @@
 
     python examples/heat.py --device vulkan --output heat.png
 
-The plot needs Matplotlib: pip install "aiogpu[demo]".
+The plot needs Matplotlib: pip install ".[demo]".
 """
 
 import argparse

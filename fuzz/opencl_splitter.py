@@ -11,6 +11,7 @@ with atheris.instrument_imports(include=["aiogpu._languages"]):
     from aiogpu._errors import BuildError
     from aiogpu._languages.opencl import split
     from aiogpu._languages.opencl.declarations import Declarations
+    from aiogpu._languages.opencl.padding import pad_empty_kernels
     from aiogpu._languages.opencl.probe import Probe
     from aiogpu._languages.text import decode, guess_language, scan_includes
 
@@ -29,6 +30,7 @@ PIECES = [
 def check_text(text: str) -> None:
     guess_language(text)
     scan_includes(text)
+    assert pad_empty_kernels(text).count("\n") == text.count("\n")
     text, _, header = text.partition("\f")
     plan = split(text, {"h": header})
     for units in (plan.units, plan.units[:1], plan.units[-1:]):

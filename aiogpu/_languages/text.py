@@ -140,9 +140,3 @@ def scan_includes(text: str, language: str | None = None) -> Includes:
             stem = quoted.removesuffix(".slang") or dotted.replace(".", "/")
             names += [f"{stem}.slang", f"{stem.replace('_', '-')}.slang"]  # Slang tries both
     return Includes(tuple(dict.fromkeys(filter(None, names))), all(names))
-
-
-def find_includes(text: str, language: str | None = None) -> list[str] | None:
-    """The names that `scan_includes` finds, or None if there may be others."""
-    found = scan_includes(text, language)
-    return list(found.names) if found.certain else None

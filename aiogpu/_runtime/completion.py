@@ -167,14 +167,7 @@ class Completion:
 
     def keep_polling(self, woken: Woken) -> bool:
         """Whether to look again next turn. If not, a thread calls `woken` when it is time."""
-        again = bool(self.new_copies)
-        for flight in self.copies:
-            if flight.missed <= flight.poll_until:
-                again = True
-            elif not flight.watched:
-                end = flight.submitted + flight.size / self._copy_rates[flight.down]
-                alarm = end - _LEAD_SECONDS if flight.size > _SHORT_COPY else 0.0
-                self._hand_over(flight, self._driver.copiers[flight.down], woken, alarm)
+        again = bool(self.copies or self.new_copies) and self._keep_polling_copies(woken)
         if not self.flights:
             return again
         flight = self.flights[0]
@@ -188,6 +181,17 @@ class Completion:
         early = len(self.flights) == 1 and 2 * _LEAD_SECONDS < expected < _FORESEEABLE_SECONDS
         alarm = started + expected - _LEAD_SECONDS if early else 0.0
         self._hand_over(flight, self._driver.waiter, woken, alarm)
+        return again
+
+    def _keep_polling_copies(self, woken: Woken) -> bool:
+        again = bool(self.new_copies)
+        for flight in self.copies:
+            if flight.missed <= flight.poll_until:
+                again = True
+            elif not flight.watched:
+                end = flight.submitted + flight.size / self._copy_rates[flight.down]
+                alarm = end - _LEAD_SECONDS if flight.size > _SHORT_COPY else 0.0
+                self._hand_over(flight, self._driver.copiers[flight.down], woken, alarm)
         return again
 
     def _hand_over(self, flight: Flight, threads: Threads, woken: Woken, alarm: float) -> None:

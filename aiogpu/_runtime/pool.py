@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _FIRST_SLAB = 1 << 20
 _BLOCKS_IN_SLAB = 256
-_VIEWS_KEPT = 256
+_VIEWS_KEPT = 16
 
 
 class Slab:

@@ -245,7 +245,7 @@ def test_no_compiler(monkeypatch):
     monkeypatch.setitem(sys.modules, "slangpy", None)
     for language in ("glsl", "slang"):
         assert compiler_identity(language) == "none"
-        with pytest.raises(UnsupportedError, match=r"pip install 'aiogpu\[slang\]'"):
+        with pytest.raises(UnsupportedError, match=r"extra \[slang\]"):
             compile_shader([Unit("k", "")], language, (1, 3))
 
 

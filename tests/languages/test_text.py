@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from aiogpu._errors import BuildError
 from aiogpu._languages import limits
-from aiogpu._languages.text import decode, find_includes, guess_language, normalise, scan_includes
+from aiogpu._languages.text import decode, guess_language, normalise, scan_includes
 
 TEXT = "// Größe\nkernel void k() {}\n"
 
@@ -82,16 +82,20 @@ def test_includes_in_every_spelling():
     #include "no.h" */
     #include "a b.h"
     """
-    assert find_includes(text) == ["a b.h", "dir/c.h", "d.h", "e.h"]
+    assert list(scan_includes(text).names) == ["a b.h", "dir/c.h", "d.h", "e.h"]
 
 
 def test_a_computed_include_makes_the_set_uncertain():
     text = '#include "a.h"\n#include NAME\n'
-    assert find_includes(text) is None
+    assert not scan_includes(text).certain
     assert scan_includes(text).names == ("a.h",)
 
 
 def test_slang_imports():
     text = 'import lib.my_math;\n__exported import "x/y.slang";'
-    assert find_includes(text, "slang") == ["lib/my_math.slang", "lib/my-math.slang", "x/y.slang"]
-    assert find_includes(text, "opencl") == []
+    assert list(scan_includes(text, "slang").names) == [
+        "lib/my_math.slang",
+        "lib/my-math.slang",
+        "x/y.slang",
+    ]
+    assert list(scan_includes(text, "opencl").names) == []

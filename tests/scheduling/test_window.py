@@ -135,6 +135,6 @@ def test_a_long_command_goes_in_parts_that_urgent_work_can_come_between():
 def test_a_long_lived_stream_with_a_priority_keeps_the_window_short():
     bench = Bench()
     bench.window.expect_priorities(0.0)
-    bench.queue(operation(seconds=1e-9), Lane(priority=1))
+    bench.queue(operation(seconds=1e-9), lane=Lane(priority=1))
     run_one(bench, lambda op: 1e-9, now=URGENT_LASTS + 1)
     assert bench.window.budget == URGENT_SECONDS

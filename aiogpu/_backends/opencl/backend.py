@@ -18,7 +18,7 @@ from aiogpu._backends.seam import Grid, Refused, Region
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
 
-_PART_WEIGHT = 128  # a long graph goes to the driver in parts of this many commands
+_PART_WEIGHT = 128  # a long graph goes to the driver in parts; the seam promises no fewer
 _STATUS_SIZE = ctypes.c_size_t(4)
 _LONGEST_NAP = 0.002
 

@@ -20,7 +20,7 @@ def find_compiler(language: str) -> Compiler:
     if language == "slang":
         if path := _bundled("slang-compiler"):
             return Compiler("slang", path)
-        raise UnsupportedError("Building Slang needs its compiler: pip install 'aiogpu[slang]'")
+        raise UnsupportedError("Building Slang needs its compiler: install aiogpu's extra [slang]")
     if path := shutil.which("glslangValidator") or shutil.which("glslang"):
         return Compiler("glslang", os.path.abspath(path))
     if path := shutil.which("glslc"):
@@ -28,7 +28,7 @@ def find_compiler(language: str) -> Compiler:
     if path := _bundled("slang-glslang"):
         return Compiler("glslang-library", path)
     raise UnsupportedError(
-        "Building GLSL needs a compiler: pip install 'aiogpu[slang]', or put glslangValidator or "
+        "Building GLSL needs a compiler: install aiogpu's extra [slang], or put glslangValidator or "
         "glslc on the PATH (apt install glslang-tools, brew install glslang, or the Vulkan SDK)."
     )
 

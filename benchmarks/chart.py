@@ -1,0 +1,49 @@
+"""Draws the suite's comparisons: `python -m benchmarks.chart RESULTS.json CHART.svg`."""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLOURS = {"opencl": "#2a78b5", "vulkan": "#d9622b"}
+RIVALS = ("pyopencl", "wgpu-py", "CuPy")
+
+
+def advantages(rows: list[dict]) -> list[tuple[str, str, float]]:
+    """How many times as quick as a peer we are, for each comparison that has a target."""
+    bars = []
+    for row in rows:
+        if row["peer"].startswith(RIVALS) and row["met"] is not None:
+            ratio = row["ours"] / row["theirs"]
+            label = f"{row['work'].removesuffix(', each')}  ·  {row['peer'].partition(',')[0]}"
+            bars.append((row["backend"], label, ratio if row["unit"].endswith("/s") else 1 / ratio))
+    return bars
+
+
+def draw(report: dict, path: Path) -> None:
+    bars = advantages(report["rows"])
+    figure = Figure(figsize=(9, 1.3 + 0.3 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    for backend, colour in COLOURS.items():
+        own = [(place, bar[2]) for place, bar in enumerate(bars) if bar[0] == backend]
+        if own:
+            drawn = axes.barh(*zip(*own, strict=True), color=colour, label=f"aiogpu on {backend}")
+            axes.bar_label(drawn, fmt="%.2f", padding=3)
+    axes.set_yticks(range(len(bars)), [label for _, label, _ in bars])
+    axes.invert_yaxis()
+    axes.axvline(1, color="#444", linewidth=1, linestyle=":")
+    axes.set_xlabel("times as quick as the peer")
+    axes.margins(x=0.1, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(report["devices"][-1].partition(": ")[2])
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

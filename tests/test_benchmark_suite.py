@@ -1,0 +1,39 @@
+"""The benchmarks run and check their results. What they measure is not judged here."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.measure import Row
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_suite_prints_a_table_with_json_beside_it_and_a_chart_is_drawn(selector, tmp_path):
+    saved, chart = tmp_path / "suite.json", tmp_path / "chart.svg"
+    table = run("benchmarks", "--device", selector, "--only", "launches", "--json", saved)
+    rows = json.loads(saved.read_text())["rows"]
+    assert rows and all(row["work"] in table and row["ours"] > 0 for row in rows)
+    run("benchmarks.chart", saved, chart)
+    assert "one launch, awaited" in chart.read_text()
+
+
+def test_the_build_benchmark_has_every_case(selector, tmp_path):
+    saved = tmp_path / "builds.json"
+    run("benchmarks.builds", "--device", selector, "--kernels", 2, "--steps", 2, "--json", saved)
+    (result,) = json.loads(saved.read_text())
+    assert {"cold", "workers_up", "cached"} <= set(result["cases"])
+
+
+def test_a_target_is_judged_by_the_ratio_to_the_peer():
+    assert Row("b", "w", 4, "µs", "peer", 10, at_most=0.45).met is True
+    assert Row("b", "w", 5, "µs", "peer", 10, at_most=0.45).met is False
+    assert Row("b", "w", 20, "GB/s", "peer", 10, at_least=2.5).met is False
+    assert Row("b", "w", 11, "ms", at_most=10).met is False
+    assert Row("b", "w", 11, "ms").met is None
