@@ -1,11 +1,16 @@
 """Choices that depend on a driver which the tests may not have."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
 
+import aiogpu
 from aiogpu._backends.opencl.quirks import Quirks, quirks_of
 from aiogpu._backends.vulkan.context import choose_queues
+from aiogpu._building.staging import restore_places
+from tests.conftest import SELECTORS
+from tests.kernels import kernel
 
 ALL, COMPUTE, COPY = 7, 6, 4
 
@@ -29,3 +34,28 @@ def test_only_clvk_prefers_command_buffers():
     assert quirks_of("clvk").prefers_command_buffers
     assert not quirks_of("NVIDIA CUDA").prefers_command_buffers
     assert quirks_of("Portable Computing Language") == Quirks()
+
+
+@pytest.mark.anyio
+async def test_kept_sub_buffers_are_few_and_released_newest_first(anyio_backend, monkeypatch):
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        context, made, released = gpu._engine.backend.context, [], []
+        create, release = context.quick.clCreateSubBuffer, context.blocking.clReleaseMemObject
+        monkeypatch.setattr(context, "quirks", Quirks(keeps_sub_buffers=True))
+        context.quick.clCreateSubBuffer = lambda *a: made.append(create(*a)) or made[-1]
+        context.blocking.clReleaseMemObject = lambda h: released.append(h.value) or release(h)
+        add, y = await kernel(gpu, "add"), await gpu.zeros(1024, "i4")
+        for end in range(1, 201):
+            await add(end, y[:end], 1, end, local=1 if gpu.info.kind == "cpu" else None)
+        gc.collect()
+        assert (await y.read()).tolist() == [*range(200, 0, -1), *[0] * 824]
+        assert (len(made), released) == (3, [])
+    assert [handle for handle in released if handle in made] == made[::-1]
+
+
+def test_a_log_that_ignores_line_marks_is_put_right():
+    files = [SimpleNamespace(name=name) for name in ("main.cl", "/x/a b.h")]
+    bundle = SimpleNamespace(defines=(("A", "1"),), files=files, main=files[0])
+    log = "<kernel>:2:1: a\n<kernel>:6:5: b\n/tmp/t/aiogpu-file-1.h:3:2: c\nmain.cl:7:1: d"
+    expected = "<defines>:1:1: a\nmain.cl:3:5: b\n/x/a b.h:2:2: c\nmain.cl:7:1: d"
+    assert restore_places(log, bundle) == expected

@@ -28,12 +28,13 @@ class Allocation(Protocol):
 class Region:
     """A range of an allocation."""
 
-    __slots__ = ("allocation", "binding", "entire", "offset", "size")
+    __slots__ = ("allocation", "binding", "entire", "offset", "room", "size")
 
     def __init__(self, allocation: Any, offset: int, size: int, entire: bool = False) -> None:
         self.allocation = allocation
         self.offset = offset
         self.size = size
+        self.room = size  # how far it could reach before it met another buffer
         self.entire = entire  # its user has the whole allocation to itself
         self.binding: Any = None  # the backend's form of it as a kernel argument, once made
 

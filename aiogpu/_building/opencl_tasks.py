@@ -14,7 +14,7 @@ from aiogpu._building.grouping import group
 from aiogpu._building.keys import digest
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes
-from aiogpu._building.staging import staged
+from aiogpu._building.staging import restore_places, staged
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error, read_log
 from aiogpu._languages.opencl import Plan, split
@@ -43,7 +43,7 @@ def _explained(bundle: Bundle) -> Iterator[None]:
         language = guess_language(bundle.main.text) if bundle.guessed else None
         if language not in (None, "opencl"):
             raise UnsupportedError(wrong_language(str(language), "opencl")) from None
-        error = build_error(refusal.log, bundle.texts(), bundle.main.name)
+        error = build_error(restore_places(refusal.log, bundle), bundle.texts(), bundle.main.name)
         for each in error.diagnostics:
             if each.severity == "error" and (found := _INVISIBLE.search(each.source_line or "")):
                 name = unicodedata.name(found[0]).lower()
@@ -80,7 +80,7 @@ class OpenCLTasks:
                 return compiler.build(stage.source(text) + extra, options)
 
             program = build()
-            log = compiler.log(program)
+            log = restore_places(compiler.log(program), bundle)
             signatures = self._signatures(program, None, bundle, text, build)
             return self._reply(program, signatures, bundle.options, log)
 
@@ -88,7 +88,7 @@ class OpenCLTasks:
         (bundle,), _ = unpack_bundles(request)
         with _explained(bundle):
             program = self._compile(bundle)
-            log = self._compiler.log(program)
+            log = restore_places(self._compiler.log(program), bundle)
             return Message({}, (self._compiler.object_binary(program), to_bytes(log)))
 
     def link(self, request: Message) -> Message:

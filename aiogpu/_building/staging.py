@@ -16,6 +16,7 @@ from aiogpu._building.bundle import Bundle, File
 from aiogpu._languages.text import scan_includes
 
 _INCLUDE = re.compile(r"""^([ \t]*+#[ \t]*+include[ \t]*+)(?:"([^"\n]*+)"|<([^<>\n]*+)>)""", re.M)
+_STAGED_PLACE = re.compile(r"^(?:<kernel>|[^\n]{0,1000}/aiogpu-file-(\d{1,9})\.h):(\d{1,9}):", re.M)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,19 @@ class Stage:
         defines = "".join(f"#define {name} {value}\n" for name, value in self.bundle.defines)
         head = f"{_line_mark('<defines>')}{defines}" if defines else ""
         return head + _rewrite(self.bundle.main, text, self.folder)
+
+
+def restore_places(log: str, bundle: Bundle) -> str:
+    """Gives the user's own files and lines back to a log that ignores `#line`, as NVIDIA's does."""
+    ahead = len(bundle.defines) + 1 if bundle.defines else 0
+
+    def place(match: re.Match[str]) -> str:
+        line = int(match[2]) - 1  # each file begins with its mark
+        if match[1] is not None and int(match[1]) < len(bundle.files):
+            return f"{bundle.files[int(match[1])].name}:{line}:"
+        return f"<defines>:{line}:" if line < ahead else f"{bundle.main.name}:{line - ahead}:"
+
+    return _STAGED_PLACE.sub(place, log)
 
 
 @contextlib.contextmanager

@@ -96,6 +96,8 @@ def read_log(
     for item in _entries(log):
         if item.file is not None:
             file = _user_name(item.file, sources, main, rename)
+            if item.severity == "note" and sources and file == "cl_kernel.h":
+                continue  # about NVIDIA's built-in declarations, which the user can't see
             if file in sources and file not in lines:
                 lines[file] = sources[file].split("\n")
             item = _place(replace(item, file=file), lines.get(file, []))

@@ -18,9 +18,11 @@ from aiogpu._backends.seam import Allocation, LoadedKernel
 from aiogpu._building.builder import Builder
 from aiogpu._errors import Error
 from aiogpu._log import logger
+from aiogpu._runtime.loop import OPENING_THREAD
 
 STAGING_BYTES = 16 << 20
 _EXIT_SECONDS = 2.0
+_OPENING_SECONDS = 30.0
 _COURTESY_SECONDS = 0.005
 _live: set["Driver"] = set()
 
@@ -191,6 +193,9 @@ class Driver:
 @atexit.register
 def _stop_all() -> None:
     """A driver whose threads are at work when C's exit handlers run may crash."""
+    for thread in threading.enumerate():
+        if thread.name == OPENING_THREAD:
+            thread.join(_OPENING_SECONDS)
     drivers = [driver for driver in _live if driver.pid == os.getpid()]
     for driver in drivers:
         driver.exiting = True

@@ -55,7 +55,10 @@ class Ring:
             with self._lock:
                 if not self._unclaimed:
                     size = PIECE * sum(threads.count for threads in self._driver.copiers)
-                    allocation = self._driver.allocate(size, host=True)
+                    try:
+                        allocation = self._driver.allocate(size, host=True)
+                    except OutOfMemoryError:
+                        allocation = self._driver.allocate(size := PIECE, host=True)
                     self._unclaimed = [Region(allocation, i, PIECE) for i in range(0, size, PIECE)]
                 region = self._unclaimed.pop()
             self._local.piece = (region, bytes_of(region.allocation)[region.offset :][:PIECE])

@@ -14,6 +14,7 @@ import anyio.lowlevel
 
 from aiogpu._errors import Error
 
+OPENING_THREAD = "aiogpu-open"
 T = TypeVar("T")
 Callbacks = dict[Callable[[Any], None], None]  # an ordered set
 
@@ -169,7 +170,7 @@ async def in_thread(work: Callable[[], T], discard: Callable[[T], object] = lamb
                     discard(result)
         loop.from_thread(call_all, callbacks)
 
-    threading.Thread(target=run, name="aiogpu-open", daemon=True).start()
+    threading.Thread(target=run, name=OPENING_THREAD, daemon=True).start()
     try:
         await loop.wait(callbacks)
     except BaseException:

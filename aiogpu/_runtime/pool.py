@@ -78,6 +78,7 @@ class View(Span):
         offset = block.offset + (start if start < end else 0)
         alone = self.entire and len(slab.blocks) == 1
         self.region = Region(slab.allocation, offset, end - start, alone)
+        self.region.room = block.offset + block.capacity - offset
 
 
 class Lease:

@@ -142,7 +142,7 @@ async def test_the_default_split_of_many_kernels(opencl_gpu):
     assert set(program.kernels) == set(values)
     assert await stored(opencl_gpu, program, "k15") == values["k15"]
     error = await error_of(opencl_gpu.build(several("opencl", values | {"k9": "missing"})))
-    assert [each.line for each in error.diagnostics] == [11]
+    assert [each.line for each in error.diagnostics if each.severity == "error"] == [11]
 
 
 async def test_what_cannot_be_built_says_why(gpu, tmp_path):

@@ -158,6 +158,7 @@ async def test_vulkan_hides_the_cards_that_cuda_does(vulkan_gpu, monkeypatch, se
             usable=True, properties=properties, uuid=name, bus=bus, describe=lambda: info
         )
 
+    await aiogpu.devices()  # NVIDIA's OpenCL reads the variable once, when it is loaded
     cards = [card("bb22", NVIDIA, (0, 9, 0)), card("aa11", NVIDIA, (0, 2, 0)), card("other", 1, ())]
     monkeypatch.setattr("aiogpu._backends.vulkan.devices.physical_devices", lambda: cards)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -60,7 +60,9 @@ async def test_launches_before_the_build_ends_wait_and_keep_their_places(gpu):
 
 
 async def test_work_starts_without_being_awaited(gpu):
-    add, y = await kernels.kernel(gpu, "add"), await gpu.empty(4, "i4")
+    # The whole program, since on some drivers submissions pause while a part of it is loaded.
+    program = await gpu.build(kernels.source(gpu.backend, "add"))
+    add, y = program["add" if gpu.backend == "opencl" else "main"], await gpu.empty(4, "i4")
     task = add(4, y, 1, 4)
     for _ in range(3):  # trio runs the tasks of one turn in any order
         await anyio.lowlevel.checkpoint()

@@ -13,7 +13,6 @@ from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.opencl import api, command_buffers, kernels, steps
 from aiogpu._backends.opencl.api import check, lost
 from aiogpu._backends.opencl.context import Allocation, Context
-from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._backends.seam import Grid, Refused, Region
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._scheduling.work import Command
@@ -42,7 +41,7 @@ class OpenCLBackend:
     def __init__(self, info: DeviceInfo) -> None:
         self.context = context = Context(info._target)
         self.garbage = context.garbage
-        self._quirks = quirks_of(context.pyopencl_device.platform.name)
+        self._quirks = context.quirks
         version = command_buffers.version_of(context)
         self._extension = command_buffers.Extension(context, version) if version else None
         self.has_native_graphs = version is not None

@@ -4,6 +4,7 @@ It uses pyopencl's bare program class: the public one adds a cache and an includ
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from aiogpu._languages.opencl import padding
 from aiogpu._languages.signature import Signature
 
 _ARG_INFO = "-cl-kernel-arg-info"
+# NVIDIA says this of every kernel.
+_CHATTER = re.compile(r"^.*Function \S+ is a kernel, so overriding noinline attribute.*\n?", re.M)
 
 
 class RefusedError(BuildError):
@@ -111,7 +114,7 @@ class Compiler:
             return ""
         except UnicodeDecodeError as error:
             log = error.object.decode(errors="replace")
-        return str(log).strip("\0 \n")
+        return _CHATTER.sub("", str(log)).strip("\0 \n")
 
     def kernel_names(self, program: Any) -> list[str]:
         return [kernel.function_name for kernel in self._kernels(program)]

@@ -9,6 +9,7 @@ from aiogpu._backends.artifacts import Target
 from aiogpu._backends.opencl import api
 from aiogpu._backends.opencl.api import Functions, check, create
 from aiogpu._backends.opencl.devices import find
+from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._backends.seam import Garbage, Region
 
 
@@ -58,15 +59,17 @@ class Allocation:
         self.reference = byref(handle)
         self.address = 0
         self.sub_buffers = Handles()
+        self.kept: dict[tuple[int, int], Owned] = {}  # sub-buffers by offset and size
 
 
 class Context:
     def __init__(self, target: Target) -> None:
-        self.pyopencl_device = device = find(target)
+        device = find(target)
         self.device = c_void_p(device.int_ptr)
         self.platform = c_void_p(device.platform.int_ptr)
         self.blocking = blocking = Functions(keep_gil=False)
         self.quick = Functions(keep_gil=True)
+        self.quirks = quirks_of(device.platform.name)
         self.garbage = Garbage()
         self.objects = Handles()
         self.queues: list[c_void_p] = []
@@ -122,20 +125,21 @@ class Context:
         allocation: Allocation = region.allocation
         if region.entire:
             return allocation
-        if region.binding is None:
-            where = (c_size_t * 2)(region.offset, max(region.size, 1))
-            handle = create(
-                self.quick.clCreateSubBuffer,
-                "binding a buffer",
-                allocation.handle,
-                0,
-                api.BUFFER_CREATE_TYPE_REGION,
-                where,
-            )
-            release = self.blocking.clReleaseMemObject
-            region.binding = Owned(self.garbage, allocation.sub_buffers, release, handle)
+        if region.binding is None and self.quirks.keeps_sub_buffers:
+            size = min(1 << max(region.size - 1, 255).bit_length(), region.room)
+            if (region.offset, size) not in allocation.kept:
+                allocation.kept[region.offset, size] = self._sub_buffer(region, size)
+            region.binding = allocation.kept[region.offset, size]
+        elif region.binding is None:
+            region.binding = self._sub_buffer(region, max(region.size, 1))
         binding: Owned = region.binding
         return binding
+
+    def _sub_buffer(self, region: Region, size: int) -> Owned:
+        parent, where = region.allocation, (c_size_t * 2)(region.offset, size)
+        arguments = (parent.handle, 0, api.BUFFER_CREATE_TYPE_REGION, where)
+        handle = create(self.quick.clCreateSubBuffer, "binding a buffer", *arguments)
+        return Owned(self.garbage, parent.sub_buffers, self.blocking.clReleaseMemObject, handle)
 
     def close(self) -> None:
         self.objects.release_all()

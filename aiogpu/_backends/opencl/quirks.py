@@ -11,12 +11,17 @@ class Quirks:
     one_lock: bool = False
     # Asked for argument names, its assembler fails on a program with a kernel that has none.
     needs_an_argument: bool = False
+    # It crashes unless sub-buffers that overlap are released newest first. So they are kept, in
+    # a few sizes for each offset, until their parent goes.
+    keeps_sub_buffers: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
 
 
 _TABLE = {
-    "NVIDIA": Quirks(waits_spin=True, one_lock=True, needs_an_argument=True),
+    "NVIDIA": Quirks(
+        waits_spin=True, one_lock=True, needs_an_argument=True, keeps_sub_buffers=True
+    ),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 

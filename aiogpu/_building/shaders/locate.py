@@ -28,8 +28,8 @@ def find_compiler(language: str) -> Compiler:
     if path := _bundled("slang-glslang"):
         return Compiler("glslang-library", path)
     raise UnsupportedError(
-        "Building GLSL needs a compiler: install aiogpu's extra [slang], or put glslangValidator or "
-        "glslc on the PATH (apt install glslang-tools, brew install glslang, or the Vulkan SDK)."
+        "Building GLSL needs a compiler: install aiogpu's extra [slang], or put glslangValidator "
+        "or glslc on the PATH (apt install glslang-tools, brew install glslang, or the Vulkan SDK)."
     )
 
 
