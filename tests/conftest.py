@@ -5,6 +5,7 @@ AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than eac
 
 import os
 import re
+import signal
 import sys
 import tempfile
 
@@ -30,6 +31,8 @@ LOOPS = [
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="aiogpu-tests-", ignore_cleanup_errors=True)

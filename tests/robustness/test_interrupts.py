@@ -11,7 +11,6 @@ import random
 import signal
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +59,7 @@ class Notebook:
     async def _then_wait(self, cell):
         async with asyncio.timeout(20):
             await cell
+            self.target = None  # the device's last turn may come after the cell has ended
             if self.sent:
                 await asyncio.Event().wait()
 
@@ -104,7 +104,7 @@ def test_an_interrupt_in_any_function_leaves_the_device_working(
         await until(lambda: gpu.statistics().bytes_in_use == y.nbytes or gc.collect() < 0)
 
     notebook, rng, queued, tried = Notebook(new_loop()), random.Random(SEED), [], 0
-    monkeypatch.setattr(interrupts, "_thread", SimpleNamespace(interrupt_main=notebook.deliver))
+    monkeypatch.setattr(interrupts, "_interrupt_again", notebook.deliver)
     gpu, add, y = notebook.run(start())
     gc.freeze()  # so that the many collections are quick
     try:

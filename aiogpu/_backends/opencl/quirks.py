@@ -20,7 +20,10 @@ class Quirks:
 
 _TABLE = {
     "NVIDIA": Quirks(
-        waits_spin=True, one_lock=True, needs_an_argument=True, keeps_sub_buffers=True
+        waits_spin=True,
+        one_lock=True,
+        needs_an_argument=True,
+        keeps_sub_buffers=True,
     ),
     "clvk": Quirks(prefers_command_buffers=True),
 }
