@@ -6,14 +6,16 @@ import dataclasses
 import gc
 import json
 import platform
+import subprocess
 import sys
-import time
+import tempfile
 import traceback
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import aiogpu
+from aiogpu._backends.discovery import select
 from benchmarks import clients, growth, launches, memory, stalls
 from benchmarks.measure import Row
 from benchmarks.peers import Peers
@@ -34,6 +36,19 @@ SECTIONS = {
     )
 }
 
+# These measure the whole process, so they get a new one, with no peer's heap or threads in it.
+ALONE = {"backlog", "crowds", "idle"}
+
+
+def run_alone(selector: str, section: str) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "rows.json")
+        arguments = ["--device", selector, "--only", section, "--json", str(saved)]
+        command = [sys.executable, "-m", "benchmarks", *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        rows = json.loads(saved.read_text())["rows"]
+    return [Row(**{key: row[key] for key in row if key != "met"}) for row in rows]
+
 
 async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
     devices = await aiogpu.devices()
@@ -46,20 +61,23 @@ async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
     rows: list[Row] = []
     peers: dict[str, Peers] = {}
     for selector in selectors or sorted({info.backend for info in devices}):
-        async with aiogpu.open(selector) as gpu:
-            info = gpu.info
-            report["devices"].append(f"{info.backend}: {info.name}, {info.driver}")
-            if info.uuid not in peers:
-                peers[info.uuid] = Peers(info, devices)
-            for name in sections:
+        info = await asyncio.to_thread(select, selector)
+        report["devices"].append(f"{info.backend}: {info.name}, {info.driver}")
+        if info.uuid not in peers and not ALONE.issuperset(sections):
+            peers[info.uuid] = Peers(info, devices)
+        for name in sections:
+            try:
+                if name in ALONE and len(sections) > 1:
+                    rows += await asyncio.to_thread(run_alone, selector, name)
+                    continue
                 gc.collect()  # the last section's rubbish is not this one's cost
-                try:
-                    async for row in SECTIONS[name](gpu, peers[info.uuid]):
+                async with aiogpu.open(info) as gpu:
+                    async for row in SECTIONS[name](gpu, peers.get(info.uuid)):
                         rows.append(row)
-                        print(time.strftime("%X"), *row.cells(), sep="  ", file=sys.stderr)
-                except Exception as error:
-                    traceback.print_exc()
-                    report["errors"].append(f"{info.backend} {name}: {error!r}")
+                        print(*row.cells(), sep="  ", file=sys.stderr)
+            except Exception as error:
+                traceback.print_exc()
+                report["errors"].append(f"{info.backend} {name}: {error!r}")
     print("", *report["devices"], "", sep="\n")
     print("| backend | work | aiogpu | peer | ratio | target |\n|---|---|---|---|---|---|")
     for row in rows:

@@ -83,7 +83,11 @@ async def crowds(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         return seconds / count
 
     for work, run in (("live buffers", with_buffers), ("waiting streams", with_streams)):
-        pairs = [(await run(1000), await run(10_000)) for _ in range(3)]
+        # As many operations on both sides, so that each bears its share of the collector's work.
+        pairs = [
+            (statistics.mean([await run(1000) for _ in range(10)]), await run(10_000))
+            for _ in range(3)
+        ]
         few, many = (statistics.median(times) * 1e6 for times in zip(*pairs, strict=True))
         work = f"an operation among 10,000 {work}"
         yield Row(gpu.backend, work, many, "µs", "among 1,000", few, at_most=1.5)

@@ -119,7 +119,7 @@ async def compare(frames: Frames, seconds: float) -> dict[str, Any]:
 
 async def rounds_for(frames: Frames, rate: float) -> int:
     """Makes the kernel as slow as a transfer, where missing overlap costs the most."""
-    for _ in range(5):
+    for _ in range(12):
         factor = await frames.rate(frames.compute, DEPTH, 0.02) / rate
         frames.rounds = min(max(round(frames.rounds * min(factor, 30)), 1), mixing.CPU_ROUNDS)
     return frames.rounds

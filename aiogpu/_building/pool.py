@@ -31,7 +31,7 @@ SLOW_SECONDS = 5.0
 GRACE_SECONDS = 0.5
 # NVIDIA creates contexts largely one at a time. Started all at once, all would be ready late.
 STARTS_AT_ONCE = 4
-_MAX_WORKERS = 12  # each holds a context's worth of GPU memory
+_MAX_WORKERS = 16  # each holds a context's worth of GPU memory
 _MAX_ATTEMPTS = 3
 
 
@@ -96,8 +96,7 @@ def machine_size() -> int:
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())
         cores = min(cores, math.ceil(quota / period))
-    # Where there are cores to spare, the event loop keeps one.
-    return min(cores if cores <= 4 else cores - 1, _MAX_WORKERS)
+    return min(cores, _MAX_WORKERS)
 
 
 class Pool:

@@ -42,6 +42,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _UNRESOLVED = re.compile(
     r"(?:Unresolved extern (?:function|variable)|Cannot find symbol|[Uu]ndefined reference to"
     r"|[Uu]ndefined (?:hidden )?symbol:?|[Uu]nresolved external symbol"
+    r"|Symbols not found: \["
     r"|No function definition \(body\) found: *+\n(?:[^\n]{1,500}:)?)"
     r"\s++[`'\"]?(?!in kernel library)([\w$]++)"
 )

@@ -83,7 +83,7 @@ class Completion:
         self._backend = driver.backend
         self._scheduler = scheduler
         self._last_end = 0.0
-        self._spent: list[Any] = []  # tickets that the waiter gave up after their batch had ended
+        self.spent: list[Any] = []  # tickets that the waiter gave up after their batch had ended
         self.flights: deque[BatchFlight] = deque()
         self.new_copies: list[tuple[Region, Region, Done]] = []
         self.copies: dict[CopyFlight, None] = {}
@@ -119,8 +119,8 @@ class Completion:
 
     def reap(self, deadline: float) -> bool:
         """Retires what has ended. True if it had to stop at the deadline."""
-        while self._spent:
-            self._backend.recycle(self._spent.pop())
+        while self.spent:
+            self._backend.recycle(self.spent.pop())
         flights = self.flights
         while flights and self._has_ended(flights[0]):
             self._retire(flights.popleft())
@@ -214,7 +214,7 @@ class Completion:
         def report(failure: DeviceLostError | None) -> None:
             flight.watched = False
             if flight.retired:
-                self._spent.append(flight.ticket)
+                self.spent.append(flight.ticket)
             woken(failure)
 
         threads.run(watch)

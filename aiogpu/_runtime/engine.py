@@ -228,7 +228,7 @@ class Engine(Turns):
         completion = self.completion
         if self._hurried or completion.flights or len(self._commands) > _FEW or self._pumping:
             return False
-        self._hurried = True
+        self._hurried, self._streak = True, 0
         if not self._scheduled:
             self.wake()
         self._pump(watch=self.loop.may_go_on)

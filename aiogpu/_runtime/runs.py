@@ -98,9 +98,10 @@ class Repeats:
             if len(self._kept) >= _KEPT:
                 del self._kept[next(iter(self._kept))]
         self._kept[key] = whole
-        weight, seconds = self._engine.scheduler.window.room(run.lane.priority)
-        sound = all(span.memory.whole is not None for span in whole.reads)
-        return whole if sound and whole.weight <= weight and whole.cost.seconds < seconds else None
+        window = self._engine.scheduler.window
+        weight, seconds = window.room(run.lane.priority)
+        fits = whole.weight <= weight and seconds > 0 and whole.cost.seconds < window.budget
+        return whole if fits and all(span.memory.whole for span in whole.reads) else None
 
     def clear(self) -> None:
         """Recordings keep kernels loaded."""

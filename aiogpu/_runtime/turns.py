@@ -142,7 +142,7 @@ class Turns:
         scheduler, completion, chores = self.scheduler, self.completion, self.chores
         try:
             deadline = perf_counter() + _TURN_SECONDS
-            late = completion.reap(deadline)
+            late = completion.reap(deadline) if completion.flights or completion.spent else False
             if completion.copies or completion.new_copies:
                 completion.move_copies()
             if not late and (chores or scheduler.ready or scheduler.lifts or self._run is not None):

@@ -57,7 +57,8 @@ def test_the_driver_places_errors_in_headers_and_macros(tmp_path_factory):
     }
     (folder / "a.h").write_text(sources["a.h"])
     error = build_error(failure_log(sources["k.cl"], f"-I{folder}"), sources, "k.cl")
-    assert places(error) == [("a.h", 2, 22), ("k.cl", 2, 37)]
+    # Intel's compiler adds a note on where the macro was defined.
+    assert places(error)[:2] == [("a.h", 2, 22), ("k.cl", 2, 37)]
 
 
 def test_the_driver_names_a_missing_function():

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import aiogpu
-from aiogpu._backends.opencl import backend as opencl
+from aiogpu._backends.opencl import context as opencl
 from aiogpu._backends.opencl.quirks import Quirks
 from tests import kernels
 from tests.conformance.core import holds

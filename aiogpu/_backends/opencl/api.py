@@ -22,6 +22,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clCreateBuffer": (_P, _P, _B, _Z, _P, _P),
     "clCreateSubBuffer": (_P, _P, _B, _U, _P, _P),
     "clCreateProgramWithBinary": (_P, _P, _U, _P, _P, _P, _P, _P),
+    "clLinkProgram": (_P, _P, _U, _P, c_char_p, _U, _P, _P, _P, _P),
     "clCreateKernel": (_P, _P, c_char_p, _P),
     "clEnqueueMapBuffer": (_P, _P, _P, _U, _B, _Z, _Z, *_EVENTS, _P),
     "clGetExtensionFunctionAddressForPlatform": (_P, _P, c_char_p),

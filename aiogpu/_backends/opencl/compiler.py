@@ -6,10 +6,12 @@ It uses pyopencl's bare program class: the public one adds a cache and an includ
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import byref, c_int32, c_void_p
 from dataclasses import replace
 from typing import Any
 
 from aiogpu._backends.artifacts import Target
+from aiogpu._backends.opencl.api import Functions, status_name
 from aiogpu._backends.opencl.loader import import_pyopencl
 from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._errors import BuildError, OutOfMemoryError, UnsupportedError
@@ -17,8 +19,13 @@ from aiogpu._languages.opencl import padding
 from aiogpu._languages.signature import Signature
 
 _ARG_INFO = "-cl-kernel-arg-info"
-# NVIDIA says this of every kernel.
-_CHATTER = re.compile(r"^.*Function \S+ is a kernel, so overriding noinline attribute.*\n?", re.M)
+# What NVIDIA and Intel say of every program, however sound.
+_CHATTER = re.compile(
+    r"^(?:.*Function \S+ is a kernel, so overriding noinline attribute.*"
+    r"|(?:Compilation|Linking|Device build) (?:started|done)|Options used by backend compiler:.*"
+    r'|remark: <unknown>:0:0: .*|Kernel "\w+" was (?:not|successfully) vectorized.*|Done\.)$\n?',
+    re.M,
+)
 
 
 class RefusedError(BuildError):
@@ -67,12 +74,7 @@ class Compiler:
         # PoCL keeps argument names only if the linker is asked too. That is no linker option in
         # the specification, so it is tried second, and first once it has been needed.
         for extra in list(self._link_options):
-            try:
-                program = self._cl._cl._Program.link(
-                    self._context, list(objects), _join(*extra, *options), [self._device]
-                )
-            except self._cl.Error as error:
-                raise RefusedError(self._link_log(error), str(error)) from error
+            program = self._link(objects, _join(*extra, *options))
             if self._has_argument_names(program):
                 self._link_options.sort(key=lambda each: each != extra)
                 return program
@@ -166,11 +168,16 @@ class Compiler:
         except self._cl.Error as error:
             raise RefusedError(self.log(program), str(error)) from error
 
-    def _link_log(self, error: Any) -> str:
-        try:
-            return self.log(error.args[0]._program())
-        except (self._cl.Error, AttributeError):
-            return ""  # the driver returned no program to ask
+    def _link(self, objects: Sequence[Any], options: bytes) -> Any:
+        # Not through pyopencl: after a failed link, asking its error for the log can crash.
+        device, status = c_void_p(self._device.int_ptr), c_int32()
+        inputs = (c_void_p * len(objects))(*[each.int_ptr for each in objects])
+        head = (self._context.int_ptr, 1, byref(device), options, len(objects), inputs)
+        handle = Functions(keep_gil=False).clLinkProgram(*head, None, None, byref(status))
+        program = handle and self._cl._cl._Program.from_int_ptr(handle, retain=False)
+        if status.value:
+            raise RefusedError(self.log(program) if handle else "", status_name(status.value))
+        return program
 
     def _kernels(self, program: Any) -> list[Any]:
         # NVIDIA refuses to list the kernels of a program that has none.

@@ -22,6 +22,7 @@ from aiogpu._scheduling.work import Command
 _PART_SIZE = 128  # commands of a graph that is not native, in one batch
 _SLICE = 32  # commands of a graph that are recorded between two looks at the clock
 _WARM_TICKETS = 16
+_WARM_SIDES = 6  # for each direction: one for each thread that may copy
 _WAIT_SECONDS = 0.1
 
 
@@ -61,7 +62,8 @@ class VulkanBackend:
             self._barrier.end()
             # Queues, fences and command buffers take milliseconds at first, so not on the loop.
             tickets = [self.submit([], timed=False) for _ in range(_WARM_TICKETS)]
-            for queue in (context.upload_queue, context.download_queue):
+            sides = 1 if info.kind == "cpu" else _WARM_SIDES
+            for queue in (context.upload_queue, context.download_queue) * sides:
                 recorder = self._side_recorder(queue)
                 recording = Recording(recorder)
                 recording.end()
