@@ -127,37 +127,33 @@ class Engine(Turns):
 
     def run(self, op: Op, data: bytes) -> Task | None:
         """Queues on the current stream. None if that takes more care: use `queue`."""
-        lane = self.current.get()
-        if (
-            lane.redirects
-            or self._running() is not self._token
-            or len(self._commands) >= self._quick_below
-        ):
+        lane, run = self.current.get(), self._run
+        if self._running() is not self._token:
             return None
-        if not self._scheduled:
-            self.wake()
-        if lane is self._streak_lane:
-            streak = self._streak = self._streak + 1
-        else:
-            interrupts.guard()
-            self._end_run()
-            self._streak_lane = lane
-            streak = self._streak = 1
-        if streak <= _RUN_AFTER:
-            task = _new(Task)
-            task._engine = self
-            task._command = command = Command(op, data, lane)
-            self.scheduler.add(command)
-            return task
-        run = self._run
-        if run is None:
+        if run is None or lane is not run.lane:
+            if lane.redirects or len(self._commands) >= self._quick_below:
+                return None
+            if not self._scheduled:
+                self.wake()
+            if lane is not self._streak_lane:
+                interrupts.guard()
+                self._end_run()
+                self._streak_lane, self._streak = lane, 0
+            if self._streak < _RUN_AFTER:
+                self._streak += 1
+                task = _new(Task)
+                task._engine = self
+                task._command = command = Command(op, data, lane)
+                self.scheduler.add(command)
+                return task
             run = self._run = Run(self, lane)
+        # Whatever would change the answer to the checks above ends the run first.
         noted = _new(RunTask)
         noted._run = run
-        noted._index = len(run.ops)
+        noted._index = index = len(run.ops)
         run.ops.append(op)
         run.data.append(data)
-        if not streak % STREAK:
+        if index == STREAK - 1:
             self._pump()
             self._end_run()
         return noted
@@ -279,7 +275,7 @@ class Engine(Turns):
 
 def _after_fork() -> None:
     for engine in _engines:
-        engine.forked = True
+        engine.forked, engine._run = True, None
         engine._set_speed()
 
 

@@ -37,7 +37,7 @@ class Kernel:
         plan = self._plan
         if plan is not None:
             try:
-                key, data = plan.pack(size, local, *(plan.arrange(args, named) if named else args))
+                key, data = plan.pack(size, local, plan.arrange(args, named) if named else args)
                 op = plan.ops.get(key)
             except Exception:
                 op = None  # found again below, and explained

@@ -89,7 +89,7 @@ class Plan:
         if self.pack is _not_made_yet:
             self.pack = _make_packer(signature.parameters, signature.push_size, self._vulkan)
         try:
-            key, data = self.pack(size, local, *args)
+            key, data = self.pack(size, local, args)
         except Exception:
             refuse_slots(args)
             self._make_op(shape, args, check_values=True)
@@ -255,8 +255,9 @@ def _make_packer(
     scope["pack"] = struct.Struct(layout).pack
     packed = ", ".join(f"a{index}" for _, index, _ in fields)
     lines.append(f"return ({', '.join(keys)},), pack({packed}){''.join(blocks)}")
-    names = "".join(f", a{index}" for index in range(len(parameters)))
-    exec(_compile(f"def packer(size, local{names}):\n " + "\n ".join(lines)), scope)
+    names = "".join(f"a{index}, " for index in range(len(parameters)))
+    head = f"def packer(size, local, args):\n ({names}) = args"
+    exec(_compile("\n ".join([head, *lines])), scope)
     packer: Callable[..., tuple[object, bytes]] = scope.pop("packer")
     return packer
 

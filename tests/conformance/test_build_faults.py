@@ -132,8 +132,9 @@ async def test_a_link_keeps_the_compile_that_it_needs(gpu, gate):
     held = await reached(gate)
     assert not module.withdraw()
     held.release()
-    if gpu.backend == "vulkan":
-        (await reached(gate)).release()  # the pipeline
+    if gpu.backend == "vulkan" or "Intel" in gpu.info.driver:
+        # The pipeline; or the unit again, as Intel's objects lose their argument names.
+        (await reached(gate)).release()
     assert await stored(gpu, program) == value
 
 
