@@ -56,7 +56,7 @@ async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
     report["packages"] = {
         name: dist.version
         for dist in metadata.distributions()
-        if (name := dist.name or "").startswith(("pyopencl", "wgpu", "cupy", "numpy"))
+        if (name := dist.name or "").partition("-")[0] in ("pyopencl", "wgpu", "cupy", "numpy")
     }
     rows: list[Row] = []
     peers: dict[str, Peers] = {}

@@ -10,7 +10,7 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from aiogpu._backends.seam import Region
+from aiogpu._backends.seam import Allocation, Region
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, WithdrawnError
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, call_all
@@ -35,7 +35,8 @@ class Ring:
         self._driver = driver
         self._local = threading.local()
         self._lock = threading.Lock()
-        self._unclaimed: list[Region] = []
+        self._unclaimed: list[Allocation] = []
+        self._made = 0
         self._lost: DeviceLostError | None = None
         self.busy = 0  # transfers under way
 
@@ -49,21 +50,26 @@ class Ring:
             self._lost = error
             raise
 
-    def piece(self) -> tuple[Region, np.ndarray]:
+    def piece(self) -> tuple[Allocation, np.ndarray]:
         if not hasattr(self._local, "piece"):
-            # All at once, at first use: while a driver pins memory, other threads' calls may wait.
             with self._lock:
                 if not self._unclaimed:
-                    size = PIECE * sum(threads.count for threads in self._driver.copiers)
-                    try:
-                        allocation = self._driver.allocate(size, host=True)
-                    except OutOfMemoryError:
-                        allocation = self._driver.allocate(size := PIECE, host=True)
-                    self._unclaimed = [Region(allocation, i, PIECE) for i in range(0, size, PIECE)]
-                region = self._unclaimed.pop()
-            self._local.piece = (region, bytes_of(region.allocation)[region.offset :][:PIECE])
-        piece: tuple[Region, np.ndarray] = self._local.piece
+                    self._fill()
+                allocation = self._unclaimed.pop()
+            self._local.piece = (allocation, bytes_of(allocation))
+        piece: tuple[Allocation, np.ndarray] = self._local.piece
         return piece
+
+    def _fill(self) -> None:
+        # While a driver pins memory, other threads' calls to it and to `mmap` may wait. So it is
+        # all done before any piece moves, and in small steps.
+        try:
+            while self._made < sum(threads.count for threads in self._driver.copiers):
+                self._unclaimed.append(self._driver.allocate(PIECE, host=True))
+                self._made += 1
+        except OutOfMemoryError:
+            if not self._unclaimed:
+                raise
 
 
 class Job:
@@ -181,7 +187,7 @@ class Job:
         piece, memory = self._ring.piece()
         device, host = (
             Region(whole.allocation, whole.offset + start, size, whole.entire),
-            Region(piece.allocation, piece.offset, size),
+            Region(piece, 0, size),
         )
         flat = memory[:size].view(dtype)
         if self._down:
