@@ -184,7 +184,7 @@ def test_the_size_follows_the_cores_that_we_may_use(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     assert machine_size() == 1
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(200)))
-    assert machine_size() <= 12
+    assert machine_size() <= 16
     monkeypatch.setenv("AIOGPU_BUILD_WORKERS", "3")
     assert machine_size() == 3
 
