@@ -200,7 +200,10 @@ async def test_cancellation_at_every_point(selector, native, logs, record_proper
     async with aiogpu.open(selector) as gpu:
         for size in (SMALL, LARGE):
             await (model := Model()).start(gpu, size, rng)
-            for name, _ in itertools.product(CALLS, range(4)):
+            for name, round_ in itertools.product(CALLS, range(100)):
+                # A quick call may end before a late cancellation, so it gets rounds until one hits.
+                if round_ >= 4 and (cancelled[name] or size == SMALL):
+                    continue
                 misses = 0
                 for point in itertools.count():
                     with anyio.fail_after(60):
