@@ -67,6 +67,7 @@ class Transfers:
         command = engine.queue(op, offset, lane)
         staging.users.append(command)
         staging.readers[offset // SMALL] += 1
+        # `_finish`, spelled out: every request comes by here, and that costs two more coroutines.
         try:
             if not engine.hurry(command):
                 if command.state < DONE:
