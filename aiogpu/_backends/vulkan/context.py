@@ -66,6 +66,8 @@ class Context:
     def __init__(self, target: Target) -> None:
         self.physical = physical = physical_devices()[target.address[0]]
         self.garbage = Garbage()
+        # Past this count a driver need not refuse: what it does is undefined.
+        self._allocations_left = threading.Semaphore(physical.limits.maxMemoryAllocationCount)
         places = choose_queues(physical.families)
         counts = {family: index + 1 for family, index in sorted(places)}
         structs = Structs()
@@ -131,6 +133,7 @@ class Context:
         self.destroy("Buffer", allocation.buffer)
         if allocation.memory != NULL:
             self.blocking.vkFreeMemory(self.device, allocation.memory, NULL)
+            self._allocations_left.release()
 
     def close(self) -> None:
         for objects in list(self.pipelines):
@@ -148,12 +151,26 @@ class Context:
             allocationSize=needs.size,
             memoryTypeIndex=self._memory_type(needs, host),
         )
-        allocation.memory = create(api.vkAllocateMemory, "VkDeviceMemory", doing, device, info)
+        allocation.memory = self._allocate_memory(info, doing)
         check(api.vkBindBufferMemory(device, allocation.buffer, allocation.memory, 0), doing)
         if host:
             address = ffi.new("void **")
             check(api.vkMapMemory(device, allocation.memory, 0, needs.size, 0, address), doing)
             allocation.address = number(address[0])
+
+    def _allocate_memory(self, info: Any, doing: str) -> Any:
+        if not self._allocations_left.acquire(blocking=False):
+            most = self.physical.limits.maxMemoryAllocationCount
+            raise OutOfMemoryError(
+                f"the driver's limit of {most:,} allocations was reached while {doing}; "
+                "release buffers, or use fewer and larger ones"
+            )
+        try:
+            allocate = self.blocking.vkAllocateMemory
+            return create(allocate, "VkDeviceMemory", doing, self.device, info)
+        except BaseException:
+            self._allocations_left.release()
+            raise
 
     def _memory_type(self, needs: Any, host: bool) -> int:
         memory = self.physical.memory

@@ -124,6 +124,9 @@ class Features:
         # Keeps a stray shader inside the allocation; with "exact_bounds", inside its own buffer.
         self._keep_only(self.chain.features, {**_CORE, "robustBufferAccess": "robust_access"})
         for struct, fields in groups:
+            if "vulkanMemoryModel" in fields and not struct.vulkanMemoryModelDeviceScope:
+                # Enabled alone, it forbids device scope to all shaders, and so plain GLSL atomics.
+                struct.vulkanMemoryModel = 0
             self._keep_only(struct[0], fields)
         if "VK_KHR_push_descriptor" in offered:
             self.names.add("push_descriptors")

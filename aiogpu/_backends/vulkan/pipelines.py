@@ -149,11 +149,14 @@ def _check_limits(signature: Signature, limits: Any) -> None:
     kinds = [parameter.kind for parameter in signature.parameters]
     bound = [p for p in signature.parameters if p.kind != "value"]
     uniform = max((p.type.size for p in bound if p.kind == "uniform"), default=0)
+    # One limit is for a stage and one for the whole layout, and either may be the lower.
+    buffers = min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers)
+    blocks = min(limits.maxPerStageDescriptorUniformBuffers, limits.maxDescriptorSetUniformBuffers)
     for what, used, most in (
         ("bytes of push constants", signature.push_size, limits.maxPushConstantsSize),
         ("sets", max((p.set + 1 for p in bound), default=0), limits.maxBoundDescriptorSets),
-        ("storage buffers", kinds.count("buffer"), limits.maxPerStageDescriptorStorageBuffers),
-        ("uniform blocks", kinds.count("uniform"), limits.maxPerStageDescriptorUniformBuffers),
+        ("storage buffers", kinds.count("buffer"), buffers),
+        ("uniform blocks", kinds.count("uniform"), blocks),
         ("buffers in all", len(bound), limits.maxPerStageResources),
         ("bytes in a uniform block", uniform, limits.maxUniformBufferRange),
         # Drivers make tables as long as the highest binding number.
