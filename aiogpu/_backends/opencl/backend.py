@@ -14,7 +14,7 @@ from aiogpu._backends.opencl import api, command_buffers, kernels, steps
 from aiogpu._backends.opencl.api import check, lost
 from aiogpu._backends.opencl.context import Allocation, Context
 from aiogpu._backends.seam import Grid, Refused, Region
-from aiogpu._errors import DeviceLostError, Error
+from aiogpu._errors import DeviceLostError, Error, UnsupportedError
 from aiogpu._scheduling.work import Command
 
 _PART_WEIGHT = 128  # a long graph goes to the driver in parts; the seam promises no fewer
@@ -89,8 +89,7 @@ class OpenCLBackend:
             if weight >= _PART_WEIGHT or command is commands[-1]:
                 step: Any = series
                 if native and self._extension is not None:
-                    step = command_buffers.CommandBuffer(self._extension, series)
-                    yield from step.record()
+                    step = yield from self._record_natively(self._extension, series)
                 parts.append((step, weight, len(series.steps)))
                 series, weight = steps.Series([]), 0
                 yield
@@ -180,6 +179,18 @@ class OpenCLBackend:
             self.recycle(ticket)
         self._release(self._timed)
         self.context.close()
+
+    def _record_natively(
+        self, extension: command_buffers.Extension, series: steps.Series
+    ) -> Generator[None, None, Any]:
+        recorded = command_buffers.CommandBuffer(extension, series)
+        try:
+            yield from recorded.record()
+        except UnsupportedError:
+            if not self.prefers_native_graphs:
+                raise
+            return series  # command buffers were our own choice, which must not fail a graph
+        return recorded
 
     def _flush(self, queue: c_void_p, event: c_void_p, timed: list[c_void_p]) -> Ticket:
         ticket = Ticket(event, timed)

@@ -9,6 +9,7 @@ from aiogpu._backends.opencl import api
 from aiogpu._backends.opencl.api import check, create
 from aiogpu._backends.opencl.context import Context
 from aiogpu._backends.opencl.steps import Launch, Series, Transfer
+from aiogpu._errors import UnsupportedError
 
 _EXTENSION = "cl_khr_command_buffer"
 _EXTENSIONS_WITH_VERSION = 0x1060
@@ -102,6 +103,11 @@ class CommandBuffer:
             add = extension.clCommandNDRangeKernelKHR
             sizes = (step.dimensions, None, step.items, step.local)
             status = add(self._handle, None, None, kernel.handle, *sizes, *order)
+            if status == api.INVALID_OPERATION:
+                raise UnsupportedError(
+                    f"the driver's command buffers don't take {kernel.signature.name}, perhaps "
+                    "because it calls printf; leave `native` out"
+                ) from api.DriverError(api.status_name(status))
         else:
             arguments = [c_size_t(a) if isinstance(a, int) else a for a in step.arguments]
             add = getattr(extension, _COMMANDS[step.function])

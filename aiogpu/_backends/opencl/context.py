@@ -70,6 +70,8 @@ class Context:
         self.blocking = blocking = Functions(keep_gil=False)
         self.quick = Functions(keep_gil=True)
         self.quirks = quirks_of(device.platform.name)
+        # A fill's pattern is at most the device's widest vector, which has 16 elements.
+        self.max_pattern = 128 if target.features & {"int64", "float64"} else 64
         self.garbage = Garbage()
         self.objects = Handles()
         self.queues: list[c_void_p] = []

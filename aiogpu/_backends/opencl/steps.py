@@ -14,7 +14,6 @@ from aiogpu._backends.opencl.kernels import Kernel
 from aiogpu._backends.seam import Grid, Region
 
 _SIZES = struct.Struct("3N")  # ctypes passes bytes quicker than it does an array
-_MAX_PATTERN = 128
 
 
 class Launch:
@@ -127,13 +126,13 @@ def fill(context: Context, target: Region, pattern: bytes) -> list[Transfer]:
             context, "clEnqueueFillBuffer", allocation.handle, piece, len(piece), offset, size
         )
 
-    if _MAX_PATTERN % length == 0 and start % length == 0:
+    if context.max_pattern % length == 0 and start % length == 0:
         if length < 4 and start % 4 == 0 and target.size % 4 == 0:
             pattern *= 4 // length  # CPU drivers store one pattern at a time
         return [fill_with(pattern, start, target.size)]
     steps, done = [], 0
     while done < length:
-        size = _MAX_PATTERN
+        size = context.max_pattern
         while (start + done) % size or done + size > length:
             size //= 2
         steps.append(fill_with(pattern[done : done + size], start + done, size))
