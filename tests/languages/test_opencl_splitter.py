@@ -160,6 +160,11 @@ def test_unused_helpers_are_compiled_by_one_part():
     assert ["oops" in plan.render([unit]) for unit in plan.units] == [True, False]
 
 
+def test_neighbours_that_are_left_out_make_one_gap():
+    plan = split("".join(f"// number {n}\nkernel void k{n}() {{}}\n" for n in range(50)))
+    assert len(plan.gaps([plan.units[20]])) == 4
+
+
 def test_columns_are_kept_in_bytes():
     text = "kernel void a() { /* é */ } kernel void b() {}"
     assert part(text, "b").encode().index(b"kernel") == text.encode().rindex(b"kernel")

@@ -39,7 +39,7 @@ def read(text):
     return Probe(["T"], Declarations(text)).source
 
 
-def lines_run(text):
+def lines_run(text, read=read):
     count = 0
 
     def trace(frame, event, arg):
@@ -60,6 +60,11 @@ def lines_run(text):
 def test_three_times_the_source_is_about_three_times_the_work(shape):
     small, large = (lines_run(SHAPES[shape](n) + KERNEL) for n in (100, 300))
     assert large < 3.5 * small
+
+
+def test_no_line_is_run_for_each_token_of_a_function():
+    small, large = (lines_run(f"kernel void k() {{ {'a = a + 1;' * n} }}", split) for n in (1, 999))
+    assert large == small
 
 
 def test_a_macro_that_doubles_at_each_level_is_not_expanded():

@@ -92,32 +92,35 @@ class Declarations:
                 self._changed[user] = position
                 seen.add(user)
 
-    def _in_order(self, text: str) -> Iterator[tuple[str, int] | Directive]:
+    def _in_order(self, text: str) -> Iterator[str | Directive]:
         yield from self._inline(text, 0)
         self._placed = False
         while self._unread:
             for header in self._unread.popitem()[1]:
                 yield from self._inline(header, 0)
 
-    def _inline(self, text: str, depth: int) -> Iterator[tuple[str, int] | Directive]:
+    def _inline(self, text: str, depth: int) -> Iterator[str | Directive]:
         for lexeme in lex(text):
+            if not isinstance(lexeme, Directive):
+                yield from lexeme.tokens
+                continue
             yield lexeme
-            if isinstance(lexeme, Directive) and lexeme.name in INCLUDES:
+            if lexeme.name in INCLUDES:
                 headers = self._unread.pop(_basename(lexeme.rest[1:-1]), ())
                 for header in headers if depth < MAX_INCLUDE_DEPTH else ():
                     yield from self._inline(header, depth + 1)
 
-    def _nest(self, lexemes: Iterable[tuple[str, int] | Directive]) -> list[_Token]:
+    def _nest(self, lexemes: Iterable[str | Directive]) -> list[_Token]:
         levels: list[list[_Token]] = [[]]
         condition: Condition | None = None
         # For each open `#if`: the condition around it, that no branch so far is taken, the depth.
         conditionals: list[tuple[Condition | None, Condition | None, int]] = []
         for position, lexeme in enumerate(lexemes):
             if not isinstance(lexeme, Directive):
-                if lexeme[0] in CLOSING:
+                if lexeme in CLOSING:
                     del levels[max(len(levels) - 1, 1) :]
                     continue
-                levels[-1].append(token := _Token(lexeme[0], condition))
+                levels[-1].append(token := _Token(lexeme, condition))
                 if token.text in OPENING:
                     levels.append(token.inner)
             elif lexeme.name in ("define", "undef") and lexeme.rest:

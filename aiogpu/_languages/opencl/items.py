@@ -11,6 +11,8 @@ from aiogpu._languages.opencl.tokens import (
     IFS,
     OPENING,
     Directive,
+    Run,
+    depths,
 )
 
 ATTRIBUTES = frozenset({"__attribute__", "__attribute", "__kernel_exec", "kernel_exec"})
@@ -82,19 +84,29 @@ class Scanner:
         self._state = _BETWEEN
         self._open: list[_Conditional] = []
 
-    def scan(self, lexemes: Iterable[tuple[str, int] | Directive]) -> list[Item]:
+    def scan(self, lexemes: Iterable[Run | Directive]) -> list[Item]:
         for lexeme in lexemes:
             if isinstance(lexeme, Directive):
                 self._directive(lexeme)
             else:
-                self._token(*lexeme)
+                self._run(lexeme)
         if self._depth or self._open:
             raise UnsureError
         return self._items
 
-    def _token(self, token: str, start: int) -> None:
-        if token in _ODD_SPELLINGS:
+    def _run(self, run: Run) -> None:
+        if not _ODD_SPELLINGS.isdisjoint(run.tokens):
             raise UnsureError
+        item = self._item
+        if item and self._depth and min(levels := depths(run.tokens, self._depth)) > 0:
+            item.tokens += run.tokens
+            item.depths += levels
+            self._depth = levels[-1] + (run.tokens[-1] in OPENING)
+        else:
+            for token, start in run.placed():
+                self._token(token, start)
+
+    def _token(self, token: str, start: int) -> None:
         if (item := self._item) is None:
             item = self._item = Item(start, conditional=bool(self._open))
             self._items.append(item)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, count, pairwise
+from operator import not_
 
 from aiogpu._languages.opencl.items import AGGREGATES, ATTRIBUTES, Item
 from aiogpu._languages.opencl.macros import Macros, UnsureError
-from aiogpu._languages.opencl.tokens import CLOSING, INCLUDES, OPENING, depths, is_word
+from aiogpu._languages.opencl.tokens import CLOSING, INCLUDES, OPENING, depths, is_word, places
 
 _KERNEL = ("kernel", "__kernel", "kernel_exec", "__kernel_exec")
 _CONSTANT = ("constant", "__constant", "sampler_t")
@@ -108,23 +109,22 @@ class Reader:
 
         OpenCL C has no function pointers, so a function is named only where a call may follow.
         """
-        macros = self._macros.definitions
-        found = set()
-        inside = None  # the level of the macro in whose arguments we are
-        for at, (token, after) in enumerate(pairwise([*tokens, ""])):
-            if inside is not None and levels[at] <= inside and token not in "()":
-                inside = None
-            if inside is None and (token in macros or token in ATTRIBUTES):
-                inside = levels[at]
-            if (
-                inside is not None
-                or after == "("
-                or after in macros
-                or at + 1 in branches
-                or token.startswith("__")
-                or (after == ")" and tokens[at - 1] == "(")
-            ):
-                found.add(token)
+        words = set(tokens)
+        macros = words & self._macros.definitions.keys()
+        found = {word for word in words if word.startswith("__")}
+        found.update(tokens[at - 1] for at in branches if at)
+        for at in places(tokens, macros | {"("}):
+            if at:
+                found.add(tokens[at - 1])
+            if tokens[at] == "(" and tokens[at + 2 : at + 3] == [")"]:
+                found.add(tokens[at + 1])
+        end = 0
+        for at in places(tokens, macros | ATTRIBUTES):  # all of a macro's arguments count
+            if at >= end:
+                end = at + 1
+                while end < len(tokens) and (levels[end] > levels[at] or tokens[end] in "()"):
+                    end += 1
+                found.update(tokens[at:end])
         return frozenset(found)
 
     def _function_names(self, part: list[str]) -> list[str]:
@@ -170,9 +170,9 @@ class Reader:
         return words >= (2 if self._aggregate.isdisjoint(head) else 3)
 
     def _has_static_variable(self, tokens: list[str], levels: list[int], least: int) -> bool:
-        for at, token in enumerate(tokens):
-            if token in self._static and levels[at] >= least:
-                if token != "static" and token in self._structural:
+        for at in places(tokens, self._static):
+            if levels[at] >= least:
+                if tokens[at] != "static" and tokens[at] in self._structural:
                     continue  # its own body is looked at
                 near = tokens[max(at - 1, 0) : at + 32]
                 end = next((i for i, each in enumerate(near) if i and each in ";=[({"), None)
@@ -185,11 +185,9 @@ def _outline(tokens: list[str], levels: list[int], branches: Collection[int] = (
     """The tokens outside of brackets, less attributes. A group shows as its opening bracket."""
     result: list[str] = []
     attribute = False
-    for at, (token, level) in enumerate(zip(tokens, levels, strict=True)):
-        if level:
-            if token in ("{", ";") and result and result[-1] == "(":
-                result.append("?")  # a macro's argument that holds declarations
-            continue
+    outside = [*compress(count(), map(not_, levels)), len(tokens)]
+    for at, following in pairwise(outside):
+        token = tokens[at]
         if token in CLOSING:
             continue
         if at in branches and result and result[-1] not in ("{", ";"):
@@ -199,6 +197,8 @@ def _outline(tokens: list[str], levels: list[int], branches: Collection[int] = (
         elif not (attribute and token in OPENING):
             result.append(token)
         attribute = token in ATTRIBUTES
+        if result[-1:] == ["("] and not {"{", ";"}.isdisjoint(tokens[at + 1 : following]):
+            result.append("?")  # a macro's argument that holds declarations
     return result
 
 
@@ -219,9 +219,9 @@ def _declarations(outline: list[str]) -> Iterator[list[str]]:
 
 
 def _has_file_pragma(tokens: list[str]) -> bool:
-    return "_Pragma" in tokens and any(
-        token == "_Pragma" and not LOCAL_PRAGMA.match("".join(tokens[at + 2 : at + 3])[1:])
-        for at, token in enumerate(tokens)
+    return any(
+        not LOCAL_PRAGMA.match("".join(tokens[at + 2 : at + 3])[1:])
+        for at in places(tokens, {"_Pragma"})
     )
 
 

@@ -9,23 +9,24 @@ import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from aiogpu._languages.limits import check_source_size
 from aiogpu._languages.opencl.items import Item, Scanner, whole_declaration_macros
 from aiogpu._languages.opencl.macros import Macros, UnsureError
 from aiogpu._languages.opencl.meaning import LOCAL_PRAGMA, Meaning, Reader
-from aiogpu._languages.opencl.tokens import IFS, INCLUDES, Directive, lex, tokenize
+from aiogpu._languages.opencl.tokens import IFS, INCLUDES, Directive, Run, lex, tokenize
 
 _MARKER = re.compile(r"^// Function: \w", re.M)
 _POSITIONAL = frozenset({"__LINE__", "__builtin_LINE", "__builtin_COLUMN"})
 # Spellings that change where a token or a comment ends: `??/`, raw strings, and a continued line
 # in the middle of a comment's mark.
-_TRAPS = re.compile(r'\?\?/|\bR"[^\s()"]{0,16}\(|/\\\n[/*]|\*\\\n/')
-_SPLIT_WORD = re.compile(r"\w(?:\\[ \t]*+\n)++\w")
+_TRAPS = re.compile(r'\?\?/|R(?<!\wR)"[^\s()"]{0,16}\(|/\\\n[/*]|\*\\\n/')
+_SPLIT_WORD = re.compile(r"\\(?<=\w\\)[ \t]*+\n(?:\\[ \t]*+\n)*+\w")
 
-Lexemes = list[tuple[str, int] | Directive]
+Lexemes = list[Run | Directive]
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,13 @@ class Plan:
         self.uses_globals = uses_globals
         self.reason = reason  # why it stays whole, if it must
 
+    def gaps(self, units: Iterable[Unit]) -> list[int]:
+        """Where each stretch that a program with these units leaves out starts and ends."""
+        return []
+
     def render(self, units: Iterable[Unit]) -> str:
         """The source of a program with these units."""
-        return self._text
+        return leave_out(self._text, self.gaps(units))
 
     def fingerprint(self, units: Iterable[Unit]) -> str:
         """A digest of what `render` gives, which stays the same when that code only moves."""
@@ -92,6 +97,12 @@ def split(
     return _SplitPlan(text, items, meanings, directives[0], macros, roots)
 
 
+def leave_out(text: str, gaps: Sequence[int]) -> str:
+    """The text with a plan's gaps blanked. Unlike a plan, this takes next to no time."""
+    pieces = (text[start:end] for start, end in pairwise([0, *gaps, len(text)]))
+    return "".join(_blank(piece) if at % 2 else piece for at, piece in enumerate(pieces))
+
+
 def _collect_macros(files: list[Lexemes], defines: dict[str, str]) -> Macros:
     macros = Macros(budget=500_000 + 30 * len(files[0]))
     macros.add_defines(defines.items())
@@ -109,12 +120,12 @@ def _check_readable(texts: list[str], files: list[Lexemes], macros: Macros) -> N
     for text, file in zip(texts, files, strict=True):
         if _TRAPS.search(text) or _has_computed_include(file):
             raise UnsureError
-        splices = {match.start() + 1 for match in _SPLIT_WORD.finditer(text)}
+        splices = {match.start() for match in _SPLIT_WORD.finditer(text)}
         for each in file:
             if isinstance(each, Directive):
                 if each.name == "pragma" and "_macro" in each.rest:  # push_macro and pop_macro
                     raise UnsureError
-            elif each[0] in unbalanced or each[1] + len(each[0]) in splices:
+            elif not unbalanced.isdisjoint(each.tokens) or each.start + len(each.text) in splices:
                 raise UnsureError
 
 
@@ -227,21 +238,27 @@ class _SplitPlan(Plan):
         )
         return (items | self._shared) - self._repeats, positional
 
-    def render(self, units: Iterable[Unit]) -> str:
+    def gaps(self, units: Iterable[Unit]) -> list[int]:
         kept, _ = self._select(units)
-        pieces, at = [], 0
+        starts = [directive.start for directive in self._directives]
+        gaps: list[int] = []
         for index, item in enumerate(self._items):
             if index in kept:
                 continue
-            pieces.append(self._text[at : item.start])
-            at = item.start
+            # Neighbours make one gap, or many small parts would each list all the others.
+            if (
+                gaps
+                and index - 1 not in kept
+                and bisect_left(starts, gaps[-1]) == bisect_left(starts, item.start)
+            ):
+                gaps.pop()
+            else:
+                gaps.append(item.start)
             for directive in item.directives:
                 if directive.start < item.end and not _goes_with_function(directive):
-                    pieces += _blank(self._text[at : directive.start]), self._source(directive)
-                    at = directive.end
-            pieces.append(_blank(self._text[at : item.end]))
-            at = item.end
-        return "".join([*pieces, self._text[at:]])
+                    gaps += directive.start, directive.end
+            gaps.append(item.end)
+        return gaps
 
     def fingerprint(self, units: Iterable[Unit]) -> str:
         units = tuple(units)

@@ -1,8 +1,10 @@
 """Cuts OpenCL C into tokens and directives, without preprocessing it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, compress, count, repeat
+from operator import sub
 
 from aiogpu._languages.text import COMMENT, LITERAL, strip_comments
 
@@ -23,8 +25,9 @@ _LINKAGE = (
 _LEXEME = re.compile(
     rf"(?P<skip>{COMMENT}|{_LINKAGE}|\\[ \t]*+\n)"
     rf"|(?P<directive>\#(?:[^\n/\\\"']++|\\[ \t]*+\n|{COMMENT}|{LITERAL}|[/\\])*+)"
-    rf"|{_CODE}"
+    rf"|(?:[^{{}}\#/\\\"']++|/(?![/*]))++|{_CODE}"
 )
+_STEPS = dict.fromkeys(OPENING, 1) | dict.fromkeys(CLOSING, -1)
 _DIRECTIVE = re.compile(r"#\s*+(\w*+)\s*+(.*)", re.S)
 
 
@@ -36,6 +39,22 @@ class Directive:
     rest: str  # on one line, with no comments
 
 
+@dataclass(slots=True)
+class Run:
+    """A brace, a literal, or the code between such things, comments and directives.
+
+    Most of a source is inside functions, where a run can be taken in without a Python loop.
+    """
+
+    start: int
+    text: str
+    tokens: list[str]
+
+    def placed(self) -> Iterator[tuple[str, int]]:
+        """Each token with its position."""
+        return ((match[0], self.start + match.start()) for match in _TOKEN.finditer(self.text))
+
+
 def tokenize(code: str) -> list[str]:
     """The tokens of text that has no comments."""
     return _TOKEN.findall(code)
@@ -45,14 +64,14 @@ def is_word(token: str) -> bool:
     return token[0].isalpha() or token[0] in "_$"
 
 
-def lex(text: str) -> Iterator[tuple[str, int] | Directive]:
-    """Each directive, and each token with its position. Code under `#if 0` is left out."""
+def lex(text: str) -> Iterator[Run | Directive]:
+    """The directives and the code, in order. Code under `#if 0` is left out."""
     dead = 0  # conditionals open since an `#if 0`
     for match in _LEXEME.finditer(text):
         kind = match.lastgroup
         if kind is None:
-            if not dead:
-                yield match[0], match.start()
+            if not dead and (tokens := tokenize(match[0])):
+                yield Run(match.start(), match[0], tokens)
         elif kind == "directive":
             parts = _DIRECTIVE.match(strip_comments(match[0]))
             assert parts is not None
@@ -66,14 +85,16 @@ def lex(text: str) -> Iterator[tuple[str, int] | Directive]:
                 dead = name == "if" and rest == "0"
 
 
-def depths(tokens: list[str]) -> list[int]:
+def depths(tokens: list[str], outer: int = 0) -> list[int]:
     """How many brackets are open around each token. A bracket is outside of itself."""
-    result, depth = [], 0
-    for token in tokens:
-        depth -= token in CLOSING
-        result.append(depth)
-        depth += token in OPENING
-    return result
+    after = accumulate(map(_STEPS.get, tokens, repeat(0)), initial=outer)
+    next(after)
+    return list(map(sub, after, map(OPENING.__contains__, tokens)))
+
+
+def places(tokens: list[str], wanted: Container[str]) -> Iterator[int]:
+    """The indices of the tokens that are wanted."""
+    return compress(count(), map(wanted.__contains__, tokens))
 
 
 def balanced(tokens: list[str]) -> bool:
