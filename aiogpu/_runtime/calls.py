@@ -34,7 +34,7 @@ class Slot:
 class Call:
     """Arguments as they were at the call, and the function that makes an operation of them."""
 
-    __slots__ = ("arguments", "build", "make", "name")
+    __slots__ = ("arguments", "build", "make", "name", "site")
 
     def __init__(
         self,
@@ -42,11 +42,13 @@ class Call:
         make: Callable[[Sequence[Any]], tuple[Op, bytes]],
         arguments: Sequence[Any],
         build: Build | None = None,
+        form: object = None,
     ) -> None:
         self.name = name
         self.make = make
         self.arguments = [snapshot(argument) for argument in arguments]
         self.build = build  # where kernel `name` comes from
+        self.site = (build, name, form)  # equal where `make` does the same with equal arguments
 
     def ready(self) -> bool:
         return self.build is None or self.name in self.build.plans
@@ -80,12 +82,10 @@ def snapshot(value: Any) -> Any:
 
 
 def record(engine: Engine, recorder: Recorder, call: Call) -> Task:
-    if call.ready():
-        call.resolve({})  # bad arguments raise now
-    else:
-        call.guess(engine, {})
-    assert recorder.calls is not None
-    recorder.calls.append(call)
+    if not call.ready():
+        call.guess(engine, {})  # another device's buffer raises now
+    assert recorder.script is not None
+    recorder.script.add(call)
     command = Command(NOTHING, b"", recorder)
     command.more().kept = True
     return RecordedTask(engine, command)

@@ -26,7 +26,7 @@ from aiogpu._scheduling.ranges import FILLED, Memory, Span
 from aiogpu._scheduling.work import DONE, Command, Cost, Op
 
 if TYPE_CHECKING:
-    from aiogpu._runtime.calls import Call
+    from aiogpu._runtime.script import Script
 
 _RUN_AFTER = 4  # launches in a row on one stream, after which further ones make a run
 _FEW = 8  # commands of a lone request
@@ -39,13 +39,13 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 class Recorder(Lane):
     """Stands in for the current stream while one task records a graph."""
 
-    __slots__ = ("calls", "task")
+    __slots__ = ("script", "task")
 
-    def __init__(self, parent: Lane, task: object) -> None:
+    def __init__(self, parent: Lane, task: object, script: Script) -> None:
         super().__init__(parent=parent)
         self.redirects = True
         self.task = task
-        self.calls: list[Call] | None = []  # None once the recording has ended
+        self.script: Script | None = script  # None once the recording has ended
 
 
 class Engine(Turns):
@@ -103,7 +103,7 @@ class Engine(Turns):
         while lane is not None and lane.redirects:
             if (
                 isinstance(lane, Recorder)
-                and lane.calls is not None
+                and lane.script is not None
                 and lane.task is self.loop.current_task()
             ):
                 return lane

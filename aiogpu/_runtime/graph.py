@@ -12,8 +12,9 @@ import numpy as np
 
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
 from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.calls import Call, Slot, snapshot
+from aiogpu._runtime.calls import snapshot
 from aiogpu._runtime.engine import Engine, Recorder
+from aiogpu._runtime.script import Script, form_of
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.plan import arrange, combine
@@ -37,9 +38,7 @@ class Graph:
         self._native = engine.backend.prefers_native_graphs if native is None else native
         self._recorder: Recorder | None = None
         self._token: Token[Lane] | None = None
-        self._calls: list[Call] | None = None  # set once it is recorded
-        self._slots: dict[str, list[Any]] = {}  # each slot's recorded values
-        self._fixed: dict[Call, tuple[Op, bytes]] = {}  # the calls that have no slot, resolved
+        self._script: Script | None = None  # set once it is recorded
         self._variants: dict[object, _Variant] = {}  # least recently used first
 
     @property
@@ -49,16 +48,17 @@ class Graph:
 
     def replay(self, /, **slots: Any) -> Task:
         """Queues the recorded work, with the named slots rebound for this replay alone."""
-        engine = self._engine
+        engine, script = self._engine, self._script
         lane = engine.lane("a replay")
-        if self._calls is None:
+        if script is None:
             raise Error(
                 "this graph is not recorded: replay it after its `with` block has succeeded"
             )
-        key = tuple([self._key(name, slots[name]) for name in sorted(slots)]) if slots else ()
+        key = tuple([_key(script, name, slots[name]) for name in sorted(slots)]) if slots else ()
         variant = self._variants.pop(key, None)
         if variant is None or variant.error is not None:
-            variant = self._make_variant({name: snapshot(value) for name, value in slots.items()})
+            bindings = {name: snapshot(value) for name, value in slots.items()}
+            variant = _Variant(engine, script, bindings, self._native)
         if variant.exact:
             self._variants[key] = variant
             if len(self._variants) > _VARIANTS_KEPT:
@@ -69,7 +69,8 @@ class Graph:
         engine = self._engine
         if self._recorder is not None:
             raise Error("a graph is recorded once; call `gpu.record()` again")
-        self._recorder = Recorder(engine.lane("another recording"), engine.loop.current_task())
+        lane = engine.lane("another recording")
+        self._recorder = Recorder(lane, engine.loop.current_task(), Script())
         self._token = engine.current.set(self._recorder)
         return self
 
@@ -81,77 +82,44 @@ class Graph:
     ) -> None:
         recorder = self._recorder
         assert recorder is not None and self._token is not None
-        calls, recorder.calls, recorder.task = recorder.calls or [], None, None
+        script, recorder.script, recorder.task = recorder.script, None, None
         with contextlib.suppress(ValueError):
             self._engine.current.reset(self._token)
-        if kind is not None:
+        if kind is not None or script is None:
             return
-        for call in calls:
-            for slot in call.arguments:
-                if type(slot) is Slot:
-                    self._slots.setdefault(slot.name, []).append(slot.value)
-        for name, recorded in self._slots.items():
-            self._slots[name] = list({_identity(value): value for value in recorded}.values())
-        self._calls = calls
-        if all(call.ready() for call in calls) and self._engine.stopped is None:
-            self._variants[()] = self._make_variant({})
+        self._script = script
+        if all(call.ready() for call in script.samples.values()) and self._engine.stopped is None:
+            self._variants[()] = _Variant(self._engine, script, {}, self._native)
 
     def __repr__(self) -> str:
-        if self._calls is None:
+        script = self._script
+        if script is None:
             return "<aiogpu.Graph, not recorded>"
-        return f"<aiogpu.Graph of {len(self._calls)} commands, slots {list(self._slots)}>"
-
-    def _key(self, name: str, value: Any) -> object:
-        if name not in self._slots:
-            raise ArgumentError(f"the graph has no slot {name!r}; it has {list(self._slots)}")
-        for recorded in self._slots[name]:
-            if isinstance(recorded, Buffer) != isinstance(value, Buffer) or (
-                isinstance(value, Buffer)
-                and (value.shape, value.dtype) != (recorded.shape, recorded.dtype)
-            ):
-                raise ArgumentError(
-                    f"slot {name!r} was recorded with {recorded!r:.80} and needs the like, "
-                    f"of the same shape and dtype; got {value!r:.80}"
-                )
-        return name, _identity(value)
-
-    def _make_variant(self, bindings: Mapping[str, Any]) -> _Variant:
-        assert self._calls is not None
-        return _Variant(self._engine, self._calls, bindings, self._fixed, self._native)
+        return f"<aiogpu.Graph of {len(script.calls)} commands, slots {list(script.slots)}>"
 
 
 class _Variant:
     """The graph with one set of slot values, and the replays that wait for it to be recorded."""
 
     def __init__(
-        self,
-        engine: Engine,
-        calls: list[Call],
-        bindings: Mapping[str, Any],
-        fixed: dict[Call, tuple[Op, bytes]],
-        native: bool,
+        self, engine: Engine, script: Script, bindings: Mapping[str, Any], native: bool
     ) -> None:
         self._engine = engine
-        self._calls = calls
-        self._fixed = fixed
+        self._script = script
         self._native = native
         self._waiting: list[Command] | None = []
         self._failure: Failure | None = None
         self.error: Error | None = None
+        samples = script.samples.values()
+        ops = [
+            script.resolve(call, bindings)[0] if call.ready() else call.guess(engine, bindings)
+            for call in samples
+        ]
+        builds = {call.build for call in samples if call.build and not call.ready()}
         # While a kernel is building, what it touches is a guess, good for one replay.
-        self.exact = all(call.ready() for call in calls)
-        if self.exact:
-            work = [self._resolve(call, bindings) for call in calls]
-            self._op = combine("graph", [op for op, _ in work])
-            engine.start(self._record(work, {}))
-        else:
-            ops = [
-                self._resolve(call, bindings)[0] if call.ready() else call.guess(engine, bindings)
-                for call in calls
-            ]
-            builds = {call.build for call in calls if call.build and not call.ready()}
-            self._op = combine("graph", [*ops, *(build.guess_globals() for build in builds)])
-            self._await_builds(bindings)
+        self.exact = not builds
+        self._op = combine("graph", [*ops, *(build.guess_globals() for build in builds)])
+        self._await_builds(bindings)
 
     def queue(self, lane: Lane) -> Task:
         engine, op = self._engine, self._op
@@ -167,16 +135,8 @@ class _Variant:
         if command.state == DONE and not op.users:
             op.settled = all(memory.whole is not None for memory in op.memories)
 
-    def _resolve(self, call: Call, bindings: Mapping[str, Any]) -> tuple[Op, bytes]:
-        if call in self._fixed:
-            return self._fixed[call]
-        resolved = call.resolve(bindings)
-        if not any(type(argument) is Slot for argument in call.arguments):
-            self._fixed[call] = resolved
-        return resolved
-
     def _await_builds(self, bindings: Mapping[str, Any]) -> None:
-        for call in self._calls:
+        for call in self._script.samples.values():
             build = call.build
             if build is None or call.ready():
                 continue
@@ -191,21 +151,16 @@ class _Variant:
 
             build.callbacks[again] = None
             return
-        self._engine.start(self._record(None, bindings))
+        self._engine.start(self._record(bindings))
 
-    def _record(
-        self, work: list[tuple[Op, bytes]] | None, bindings: Mapping[str, Any]
-    ) -> Iterator[None]:
-        engine = self._engine
+    def _record(self, bindings: Mapping[str, Any]) -> Iterator[None]:
+        engine, script = self._engine, self._script
         try:
-            if work is None:
-                work = []
-                for call in self._calls if self.error is None else ():
-                    work.append(self._resolve(call, bindings))
-                    yield
-            commands = yield from arrange(work)
+            calls = script.calls if self.error is None else []
+            commands = yield from arrange(script.resolve(call, bindings) for call in calls)
             if commands:
-                self._adopt(commands, (yield from engine.backend.record(commands, self._native)))
+                steps = yield from engine.backend.record(commands, self._native)
+                yield from self._adopt(commands, steps)
         except DeviceLostError:
             raise
         except Error as error:
@@ -217,7 +172,7 @@ class _Variant:
                     command.failure = self._failure or Failure(self.error, command)
                 engine.lift(command)
 
-    def _adopt(self, commands: list[Command], steps: list[tuple[Any, int, int]]) -> None:
+    def _adopt(self, commands: list[Command], steps: list[tuple[Any, int, int]]) -> Iterator[None]:
         parts, start = [], 0
         for step, weight, count in steps:
             ops = [command.op for command in commands[start : start + count]]
@@ -226,10 +181,23 @@ class _Variant:
             parts[-1].weight = weight
             parts[-1].barriers = commands[start + count - 1].level - commands[start].level
             start += count
+            yield
         if len(parts) > 1:
             self._op.parts = parts
         else:
             self._op.take_on(parts[0])
+
+
+def _key(script: Script, name: str, value: Any) -> object:
+    if name not in script.slots:
+        raise ArgumentError(f"the graph has no slot {name!r}; it has {list(script.slots)}")
+    for form, recorded in script.slots[name].items():
+        if form != form_of(value):
+            raise ArgumentError(
+                f"slot {name!r} was recorded with {recorded!r:.80} and needs the like, "
+                f"of the same shape and dtype; got {value!r:.80}"
+            )
+    return name, _identity(value)
 
 
 def _identity(value: Any) -> object:

@@ -74,7 +74,7 @@ class Kernel:
             by_name = dict(zip(keys, arguments[count:], strict=True))
             return build.plan_of(name).prepare(size, local, arguments[:count], by_name)
 
-        call = Call(name, make, (*args, *named.values()), build)
+        call = Call(name, make, (*args, *named.values()), build, (size, local, keys))
         if recorder is not None:
             return record(engine, recorder, call)
         refuse_slots(call.arguments)

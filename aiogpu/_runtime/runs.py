@@ -113,7 +113,7 @@ class Repeats:
         if not all(op.cost.known and op.launches for op in run.ops):
             return None
         try:
-            commands = _finish(arrange(list(zip(run.ops, run.data, strict=True))))
+            commands = _finish(arrange(zip(run.ops, run.data, strict=True)))
             ((step, weight, _),) = _finish(backend.record(commands, backend.prefers_native_graphs))
         except DeviceLostError:
             raise

@@ -1,6 +1,6 @@
 """Orders the commands of a graph once, by the same rules as queued work."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 
 from aiogpu._scheduling.hazards import track
 from aiogpu._scheduling.ledger import Lane
@@ -32,7 +32,7 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     return whole
 
 
-def arrange(work: Sequence[tuple[Op, bytes]]) -> Generator[None, None, list[Command]]:
+def arrange(work: Iterable[tuple[Op, bytes]]) -> Generator[None, None, list[Command]]:
     """The commands by level, so that barriers stand only where some are needed. Yields often."""
     lane = Lane()
     # Stand-ins keep this apart from the history of the real memory.

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import Slot
+from aiogpu._runtime.plan import Plan
 from tests import kernels
 from tests.conformance.core import (
     GatedStreams,
@@ -371,3 +372,40 @@ async def test_a_long_graph_keeps_its_order_and_its_place(gpu, record):
     x.fill(0)
     assert [int((await buffer.read())[0]) for buffer in buffers] == total
     assert gpu.statistics().launches == 2000
+
+
+@one_loop
+async def test_ending_and_rebinding_a_long_graph_leave_most_calls_for_later(
+    gpu, add, y, monkeypatch
+):
+    other, checked, prepare = await gpu.zeros(64, "i4"), [], Plan.prepare
+    with gpu.record() as graph:
+        for value in range(500):
+            add(64, Slot("y", y), value, 64)
+        monkeypatch.setattr(Plan, "prepare", lambda *a: checked.append(a) or prepare(*a))
+    assert not checked
+    graph.replay(y=other)
+    assert len(checked) == 1
+    graph.replay()
+    assert await holds(other, sum(range(500)))
+    assert await holds(y, sum(range(500)))
+
+
+@one_loop
+async def test_calls_that_look_alike_keep_their_own_dependencies(gpu):
+    blend = await kernels.kernel(gpu, "blend")
+    a, b, c, d = [await gpu.zeros(1, "u4") for _ in range(4)]
+    with gpu.record() as graph:
+        blend(0, a, b, 1, 1)  # touches nothing
+        blend(1, a, b, 1, 1)
+        blend(1, x=a, y=c, salt=1, n=1)
+        blend(1, y=a, x=c, salt=1, n=1)
+        blend(1, a, Slot("out", b), 1, 1)
+        blend(1, a, Slot("out", d), 1, 1)
+    copies = [await gpu.zeros(1, "u4") for _ in range(4)]
+    async with GatedStreams(gpu) as beside:
+        await beside.queue(graph.replay)
+        tasks = [copy.copy_from(each) for copy, each in zip(copies, (a, b, c, d), strict=True)]
+        await settle(gpu)
+        assert {task.status for task in tasks} == {"pending"}
+    assert [int((await copy.read())[0]) for copy in copies] == [2, 34, 1, 3]
