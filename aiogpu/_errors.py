@@ -116,3 +116,32 @@ class UnsupportedError(Error, NotImplementedError):
 
 class ClosedError(Error):
     """The object was closed or released."""
+
+
+class FailedBuildError(DependencyError, BuildError):
+    """Work needed a build that failed. Callers may catch either kind."""
+
+
+class NoSuchKernelError(ArgumentError, AttributeError, KeyError):
+    """So that `hasattr` and `except KeyError` work as they do elsewhere."""
+
+    __str__ = Exception.__str__
+
+
+def _show_as_parent(kind: type[Error]) -> None:
+    """Makes a traceback name an error that users can catch, in place of this private one."""
+    name, parent = kind.__name__, kind.__bases__[0].__name__
+    kind.__module__, kind.__name__, kind.__qualname__ = "aiogpu", parent, parent
+
+    def reduce(error: Error) -> tuple[object, ...]:
+        return _make, (name, error.args), vars(error)  # by its new name, pickle finds the parent
+
+    kind.__reduce__ = reduce  # type: ignore[assignment]
+
+
+def _make(name: str, args: tuple[object, ...]) -> object:
+    return globals()[name](*args)
+
+
+_show_as_parent(FailedBuildError)
+_show_as_parent(NoSuchKernelError)

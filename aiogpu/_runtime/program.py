@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio.lowlevel
 
 from aiogpu._building.request import Listener, Outcome
-from aiogpu._errors import ArgumentError, DeviceLostError, Error, WithdrawnError
+from aiogpu._errors import ArgumentError, DeviceLostError, Error, NoSuchKernelError, WithdrawnError
 from aiogpu._log import logger
 from aiogpu._runtime import display
 from aiogpu._runtime.calls import Call
@@ -25,12 +25,6 @@ from aiogpu._scheduling.work import PENDING, Command, Cost, Failure, Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine
-
-
-class _NoSuchKernelError(ArgumentError, AttributeError, KeyError):
-    """So that `hasattr` and `except KeyError` work as they do elsewhere."""
-
-    __str__ = Exception.__str__
 
 
 class Build:
@@ -77,7 +71,7 @@ class Build:
         if kernel is None or outcome.error is not None:
             return outcome.failed.get(kernel or "", outcome.error)
         names = ", ".join(self.loaded_plans) or "none"
-        return _NoSuchKernelError(f"the program has no kernel {kernel!r}; it has: {names}")
+        return NoSuchKernelError(f"the program has no kernel {kernel!r}; it has: {names}")
 
     def failure_of(self, error: Error) -> Failure:
         """One failure for each error, however many launches it reaches."""
@@ -118,7 +112,7 @@ class Build:
         while self._must_wait(kernel):
             await engine.wait_for(self.callbacks)
         if error := self.error_of(kernel):
-            if isinstance(error, _NoSuchKernelError):
+            if isinstance(error, NoSuchKernelError):
                 raise error
             failure = self.failure_of(error)
             failure.seen_until = engine.scheduler.seq
@@ -178,7 +172,7 @@ class Build:
 
     def _resolve(self, command: Command, call: Call) -> None:
         failure = None
-        if isinstance(error := self.error_of(call.name), _NoSuchKernelError):
+        if isinstance(error := self.error_of(call.name), NoSuchKernelError):
             failure = Failure(error, command)
         elif error is not None:
             failure = self.failure_of(error)

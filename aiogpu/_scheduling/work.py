@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from aiogpu._errors import BuildError, DependencyError, DeviceLostError, Error
+from aiogpu._errors import BuildError, DependencyError, DeviceLostError, Error, FailedBuildError
 from aiogpu._scheduling.ranges import Span
 
 if TYPE_CHECKING:
@@ -81,10 +81,6 @@ class Op:
         self.launches, self.weight, self.barriers = other.launches, other.weight, other.barriers
 
 
-class _FailedBuildError(DependencyError, BuildError):
-    """Work needed a build that failed. Callers may catch either kind."""
-
-
 class Failure:
     """A first error, shared by all the work that fails because of it."""
 
@@ -117,7 +113,7 @@ class Failure:
         error: Error
         if isinstance(first, BuildError):
             message = f"a build that this work needs has failed: {first}"
-            error = _FailedBuildError(message, first.log, first.diagnostics)
+            error = FailedBuildError(message, first.log, first.diagnostics)
         else:
             error = DependencyError(
                 f"work that this needs has failed ({type(first).__name__}: {first}). Buffers that "
