@@ -1,6 +1,7 @@
 """Finds the edges in photos from many tasks at once, on each backend, and checks the result."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,8 @@ async def run_on(gpu: aiogpu.Device, photos: list[np.ndarray]) -> list[np.ndarra
     pixels = sum(photo.shape[0] * photo.shape[1] for photo in photos)
     frames = photos * max(1, min(MAX_FRAMES // len(photos), PIXEL_BUDGET // pixels))
     print(f"{gpu.info.name} ({gpu.backend})", flush=True)
+    # Python's full collections stop the loop. This spares them all that start-up has imported.
+    gc.freeze()
     heartbeat = Heartbeat()
     async with anyio.create_task_group() as group:
         group.start_soon(heartbeat.run)
