@@ -12,6 +12,8 @@ URGENT_LASTS = 30.0
 # What an operation counts as until it has been timed: few enough go out that a slow one is found
 # before the window is full of it.
 UNKNOWN_SECONDS = 0.001
+# MoltenVK's submit blocks past 64 unfinished ones. Urgent work may add an eighth.
+MOST_BATCHES = 48
 _BRIEF_SECONDS = 0.0002
 _LEAST_SECONDS = 1e-7
 
@@ -50,7 +52,10 @@ class Window:
             return self.batch_capacity, self.budget
         # Urgent work doesn't wait for a window that lesser work has filled.
         rivals = [batch for batch in self.batches if batch.priority >= priority]
-        reserve = self.capacity // 8 if len(rivals) < len(self.batches) else 0
+        urgent = len(rivals) < len(self.batches)
+        if len(self.batches) >= MOST_BATCHES + urgent * MOST_BATCHES // 8:
+            return 0, 0.0
+        reserve = urgent * self.capacity // 8
         weight = min(self.capacity + reserve - self.weight, self.batch_capacity)
         seconds = self.budget - sum(batch.seconds for batch in rivals)
         if len(rivals) == 1:

@@ -3,7 +3,13 @@
 import pytest
 
 from aiogpu._scheduling.ledger import Lane
-from aiogpu._scheduling.window import RELAXED_SECONDS, UNKNOWN_SECONDS, URGENT_LASTS, URGENT_SECONDS
+from aiogpu._scheduling.window import (
+    MOST_BATCHES,
+    RELAXED_SECONDS,
+    UNKNOWN_SECONDS,
+    URGENT_LASTS,
+    URGENT_SECONDS,
+)
 from aiogpu._scheduling.work import DONE, Cost
 from tests.scheduling.bench import Bench, memory, operation
 
@@ -36,6 +42,19 @@ def test_the_window_holds_a_count_and_the_rest_stays_withdrawable():
     bench.retire_oldest()
     assert sizes(bench) == [10]
     assert bench.finish() == commands[36:]
+
+
+def test_work_that_trickles_in_behind_many_batches_gathers_into_one():
+    bench = Bench()
+    for _ in range(MOST_BATCHES + 10):
+        backlog(bench, 1)
+        bench.submit()
+    assert len(bench.window.batches) == MOST_BATCHES
+    urgent = bench.queue(lane=Lane(1))
+    assert bench.submit() == [[urgent]]
+    bench.retire_oldest()
+    bench.retire_oldest()
+    assert sizes(bench) == [10]
 
 
 def test_the_window_holds_a_span_of_device_time():
