@@ -171,6 +171,13 @@ async def test_a_missing_feature_is_named(gpu):
         await gpu.build(shader(declaration, "y = clock2x32ARB();", "ARB_shader_clock"))
 
 
+async def test_a_feature_that_no_capability_announces_is_named(gpu):
+    flow = "subgroup_uniform_control_flow"
+    source = shader("layout(binding = 0) buffer Y { uint y; };", "y = 1;", "EXT_" + flow)
+    with pytest.raises(aiogpu.UnsupportedError, match=flow):
+        await gpu.build(source.replace("main()", f"main() [[{flow}]]"))
+
+
 async def test_several_kernels_of_which_one_is_unsupported(gpu):
     program = await gpu.build(THREE_KERNELS)
     assert set(program.kernels) == {"number", "double", "paint"}

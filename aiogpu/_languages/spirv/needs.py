@@ -10,6 +10,8 @@ from aiogpu._languages.spirv.module import Module
 _SUBGROUP = grammar.opcodes("336-338 345-366")  # those that take a value of any type
 _PLAIN_ATOMICS = (Op.AtomicLoad, Op.AtomicStore, Op.AtomicExchange)
 _FLOAT_ADD = 6035
+# No device is opened with these, so they only ever appear in an error.
+_MODES = {4421: "subgroup_uniform_control_flow", 6023: "maximal_reconvergence"}
 _EXTENDED_TYPES = {(Op.TypeInt, 8), (Op.TypeInt, 16), (Op.TypeInt, 64), (Op.TypeFloat, 16)}
 
 
@@ -33,6 +35,9 @@ def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
         elif op == Op.Variable:
             if item.words[2] == Storage.Workgroup and len(item.words) > 3:
                 found.add("zero_initialize_workgroup")
+        elif op == Op.ExecutionMode:
+            if item.words[1] in _MODES:
+                found.add(_MODES[item.words[1]])
         elif op == Op.ExecutionModeId:
             if item.words[1] == grammar.LOCAL_SIZE_ID:
                 found.add("local_size_id")
