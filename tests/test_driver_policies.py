@@ -59,3 +59,16 @@ def test_a_log_that_ignores_line_marks_is_put_right():
     log = "<kernel>:2:1: a\n<kernel>:6:5: b\n/tmp/t/aiogpu-file-1.h:3:2: c\nmain.cl:7:1: d"
     expected = "<defines>:1:1: a\nmain.cl:3:5: b\n/x/a b.h:2:2: c\nmain.cl:7:1: d"
     assert restore_places(log, bundle) == expected
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_a_poll_ends_in_a_wait_unless_the_driver_needs_none(opencl_gpu, trusted, monkeypatch):
+    y, backend, waits = await opencl_gpu.zeros(1, "i4"), opencl_gpu._engine.backend, []
+    await opencl_gpu.fence()
+    wait = backend.context.quick.clWaitForEvents
+    monkeypatch.setattr(backend, "_quirks", Quirks(polls_synchronise=trusted))
+    backend.context.quick.clWaitForEvents = lambda *a: waits.append(a) or wait(*a)
+    await y.fill(1)
+    assert len(waits) == (not trusted)

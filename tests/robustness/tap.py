@@ -53,7 +53,8 @@ class Tap:
         self._sizes = {}
         self.live = Counter()  # driver objects, by kind
         self.room = None  # the bytes that may be allocated in all
-        self.on_loop = set()  # what the main thread has called
+        self.on_loop = set()  # what the main thread has called, but for waits that can't block:
+        self._ended = None  # on the event that it has just seen ended
         self.reset()
         for owner in (opencl.Functions, vulkan.Functions):
             monkeypatch.setattr(owner, "__init__", self._claiming(owner.__init__))
@@ -125,7 +126,8 @@ class Tap:
             self.calls[name] += 1
             how = self._verdict(name)
             status = _STATUS[how][name[:2]] if how else self._shortage(name, arguments)
-        if threading.current_thread() is threading.main_thread():
+        on_loop = threading.current_thread() is threading.main_thread()
+        if on_loop and (name != "clWaitForEvents" or _number(arguments[1]._obj) != self._ended):
             self.on_loop.add(name)
         if status:
             if how == "lost" and name in IDLES:
@@ -141,6 +143,8 @@ class Tap:
                 if name in ("clReleaseMemObject", "vkFreeMemory"):
                     self._sizes.pop(_number(arguments[name == "vkFreeMemory"]), None)
         result = function(*arguments)
+        if name == "clGetEventInfo" and on_loop:
+            self._ended = None if arguments[3]._obj.value else _number(arguments[0])
         with self._lock:
             if freed:
                 self.live[_KINDS.get(freed[1], freed[1])] -= 1

@@ -122,11 +122,16 @@ class OpenCLBackend:
         return self._flush(queue, event, timed_events)
 
     def poll(self, ticket: Ticket) -> bool:
-        return self._has_ended(self.context.quick, ticket.event)
+        cl = self.context.quick
+        if not self._has_ended(cl, ticket.event):
+            return False
+        if not self._quirks.polls_synchronise:
+            self._wait_for(cl, ticket.event)  # returns at once, and orders the other queues' work
+        return True
 
     def wait(self, ticket: Ticket, stop: threading.Event, until: float = math.inf) -> None:
         if not self._quirks.waits_spin:
-            self._wait_for(ticket.event)
+            self._wait_for(self.context.blocking, ticket.event)
             return
         began = time.perf_counter()
         while not self._has_ended(self.context.blocking, ticket.event) and not stop.is_set():
@@ -159,7 +164,7 @@ class OpenCLBackend:
         cl = self.context.blocking
         event = self._enqueue_transfer(cl, source, target)[1]
         try:
-            self._wait_for(event)
+            self._wait_for(cl, event)
         finally:
             cl.clReleaseEvent(event)
 
@@ -235,8 +240,8 @@ class OpenCLBackend:
             raise lost(status or state.value, "running work")
         return not state.value
 
-    def _wait_for(self, event: c_void_p) -> None:
-        status = self.context.blocking.clWaitForEvents(1, byref(event))
+    def _wait_for(self, cl: api.Functions, event: c_void_p) -> None:
+        status = cl.clWaitForEvents(1, byref(event))
         if status:
             raise lost(status, "running work")
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Quirks:
     # Its waits spin, so a waiting thread sleeps and polls instead.
     waits_spin: bool = False
+    # Once a poll has seen work end, every queue sees its writes. OpenCL promises it only of a wait.
+    polls_synchronise: bool = False
     # One lock covers all calls, and loading a program holds it until the running kernel ends.
     one_lock: bool = False
     # Asked for argument names, its assembler fails on a program with a kernel that has none.
@@ -21,6 +23,7 @@ class Quirks:
 _TABLE = {
     "NVIDIA": Quirks(
         waits_spin=True,
+        polls_synchronise=True,
         one_lock=True,
         needs_an_argument=True,
         keeps_sub_buffers=True,
