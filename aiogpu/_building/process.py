@@ -32,9 +32,8 @@ class Process:
         replies, stdout = self._pipe()
         lifeline, _ = self._pipe()  # never written: it ends when this process does
         self._read = reader(replies)
-        paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
         command = [sys.executable, "-P", "-W", "ignore", _BOOT]
-        command += [self._scratch, str(lifeline), str(os.getpid()), *paths]
+        command += [self._scratch, str(lifeline), str(os.getpid()), *_import_path()]
         environment = {**os.environ, "TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"}
         environment.pop("PYTHONINSPECT", None)
         with open(os.path.join(self._scratch, "output"), "ab") as output:
@@ -115,6 +114,15 @@ class Process:
     def _close_pipes(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+
+
+def _import_path() -> list[str]:
+    paths = []
+    for path in sys.path:
+        if isinstance(path, str):
+            with contextlib.suppress(OSError):  # relative to a working directory that is gone
+                paths.append(os.path.abspath(path))
+    return paths
 
 
 def _describe(status: int) -> str:

@@ -24,6 +24,7 @@ def serve(requests: int, replies: int) -> None:
             with contextlib.suppress(OSError):
                 os.ftruncate(2, 0)  # what a crash shows is of this request alone
             send(replies, _BEGUN)
+            _leave_deleted_folder()
             if "PATH" in request.fields:
                 os.environ["PATH"] = request.fields["PATH"]
             try:
@@ -38,6 +39,14 @@ def serve(requests: int, replies: int) -> None:
                 message = f"the build worker failed: {type(error).__name__}: {error}"
                 reply = pack_error(BuildError(message, traceback.format_exc()))
             send(replies, reply.encode())
+
+
+def _leave_deleted_folder() -> None:
+    """A worker outlives the working directory that it began in, and compilers ask for theirs."""
+    try:
+        os.getcwd()
+    except OSError:
+        os.chdir(os.environ["TMPDIR"])
 
 
 def _open(target: Target) -> object:
