@@ -3,37 +3,31 @@
 import os
 import posixpath
 import re
-import shlex
 import stat
 from collections.abc import Iterator
 from typing import AnyStr
 
 from aiogpu._building.bundle import Bundle, File, wrong_language
+from aiogpu._building.options import read_options
 from aiogpu._building.records import to_bytes
 from aiogpu._building.request import Source
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.limits import check_include_depth, check_source_size
-from aiogpu._languages.text import decode, guess_language, normalise, scan_includes
+from aiogpu._languages.text import SPIRV_MAGIC, decode, guess_language, normalise, scan_includes
 
-_SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 _LANGUAGES = {"opencl": ("opencl",), "vulkan": ("glsl", "spirv", "slang")}
 _PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
-_MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w\s,.]*\))?")
 # A regular expression keeps the GIL for all of a search, so long texts are searched in slices.
 _SLICE = 16 * 1024
 
 
 def read_bundle(source: Source, backend: str) -> Bundle:
-    options, defines, folders = _read_options(source.options)
-    defines = [*source.defines, *defines]
-    for macro, value in defines:
-        if not _MACRO.fullmatch(macro) or "\n" in value or "\r" in value or value.endswith("\\"):
-            raise ArgumentError(f"can't define {macro!r} as {value!r}: give a name and one line")
+    options = read_options(source.options, source.defines, backend)
     name = source.path or "<source>"
     data = source.data if source.path is None else _read_main(source.path)
     if data is not None and _is_spirv(data, source):
         _check_language("spirv", backend)
-        if defines:
+        if options.defines:
             raise ArgumentError("SPIR-V is compiled already: pass constants= in place of defines=")
         return Bundle("spirv", (File(name, data),))
     if source.language == "spirv":
@@ -50,15 +44,15 @@ def read_bundle(source: Source, backend: str) -> Bundle:
     language = source.language or _guess(text, source.path, backend)
     _check_language(language, backend)
     beside = [os.path.dirname(source.path)] if source.path else []
-    folders = [*beside, *source.include_dirs, *folders]
+    folders = [*beside, *source.include_dirs, *options.folders]
     walk = _Walk(language, folders, source.headers)
     walk.add(name, text)
     walk.run()
     return Bundle(
         language,
         tuple(walk.files),
-        tuple(defines),
-        tuple(options),
+        options.defines,
+        options.rest,
         tuple(folders),
         walk.complete,
         source.language is None,
@@ -66,7 +60,7 @@ def read_bundle(source: Source, backend: str) -> Bundle:
 
 
 def _is_spirv(data: bytes, source: Source) -> bool:
-    if data.startswith(_SPIRV_MAGIC) or source.language == "spirv":
+    if data.startswith(SPIRV_MAGIC) or source.language == "spirv":
         return True
     return source.language is None and (source.path or "").lower().endswith(".spv")
 
@@ -89,34 +83,6 @@ def _check_language(language: str, backend: str) -> None:
         )
     if language not in _LANGUAGES[backend]:
         raise UnsupportedError(wrong_language(language, backend))
-
-
-def _read_options(given: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str]], list[str]]:
-    """Takes -D and -I out of the options, as the splitter and the cache must know of them."""
-    words: list[str] = []
-    for option in given:
-        if words[-1:] in (["-I"], ["-D"]):
-            words.append(option)
-        elif option.startswith("-I") and os.path.isdir(folder := option[2:].strip()):
-            words += "-I", folder  # it may hold spaces
-        else:
-            try:
-                words += shlex.split(option, posix=os.name == "posix")
-            except ValueError as error:
-                raise ArgumentError(f"can't read the option {option!r}: {error}") from None
-    options, defines, folders = [], [], []
-    rest = iter(words)
-    for word in rest:
-        if not word.startswith(("-I", "-D")):
-            options.append(word)
-        elif not (value := word[2:] or next(rest, "")):
-            raise ArgumentError(f"the option {word} needs a value")
-        elif word.startswith("-I"):
-            folders.append(os.path.abspath(value.strip('"')))
-        else:
-            name, equals, text = value.partition("=")
-            defines.append((name, text if equals else "1"))
-    return options, defines, folders
 
 
 def _read_main(path: str) -> bytes:

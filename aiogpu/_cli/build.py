@@ -10,12 +10,11 @@ from rich import progress
 
 from aiogpu._cli import cache, output
 from aiogpu._errors import ArgumentError, Error
-from aiogpu._languages.text import decode, guess_language
+from aiogpu._languages.text import SPIRV_MAGIC, decode, guess_language
 from aiogpu._runtime import opening
 from aiogpu._runtime.device import Device
 from aiogpu._runtime.program import Program
 
-_SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 _ENOUGH_TO_GUESS = 1 << 20
 
 
@@ -148,7 +147,7 @@ def _language_of_code(path: Path) -> str | None:
             return None
         with path.open("rb") as file:
             head = file.read(_ENOUGH_TO_GUESS)
-        return "spirv" if head.startswith(_SPIRV_MAGIC) else guess_language(decode(head), None)
+        return "spirv" if head.startswith(SPIRV_MAGIC) else guess_language(decode(head), None)
     except (OSError, Error):
         return None  # the build says what is wrong with it
 

@@ -9,6 +9,7 @@ from aiogpu._errors import BuildError
 from aiogpu._languages.limits import check_source_size
 
 Language = Literal["opencl", "glsl", "slang"]
+SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # in either byte order
 
 # The repeats are possessive and the closing marks optional, so that no match is ever retried.
 COMMENT = r"//(?:[^\\\n]++|\\[ \t]*+\n|\\)*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from aiogpu._backends.artifacts import Target
 from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_identity, make_part
 from aiogpu._building.shaders.flatten import Flattened
-from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
+from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.languages.spirv_tools import disassemble, glsl, validate, without_interface
 
@@ -63,9 +63,8 @@ class TestEveryCompiler:
         assert [parameter.name for parameter in signature.parameters] == ["unused", "y", "a"]
 
     def test_defines(self, compiler):
-        defines = {"N": "TWICE(M) + ONE", "TWICE(x)": "2 * x", "GONE": "1", "ODD": "$(ls) -o"}
-        text = V + "#ifdef GONE\n#error\n#endif\n" + SIZED
-        assert size(text, defines=defines, options=["-D", "M=3", "-DONE", "-UGONE"]) == 7
+        defines = {"N": "TWICE(M) + 1", "TWICE(x)": "2 * x", "M": "3", "ODD": "$(ls) -o"}
+        assert size(V + SIZED, defines=defines) == 7
 
     def test_includes(self, compiler, tmp_path):
         folder = tmp_path / "dé jà"
@@ -151,22 +150,6 @@ def test_options_reach_the_compiler_and_keep_the_names(compiler):
     assert signature.parameters[0].name == "y"
     with pytest.raises(BuildError, match="no-such-option"):
         build(Unit("k.comp", text, options=["--no-such-option"]))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"options": ["other.comp"]},
-        {"options": ["-D"]},
-        {"options": ["-g\0"]},
-        {"defines": {"-o": "x"}},
-        {"defines": {"A": "1\n#error"}},
-        {"defines": {"A": "1\\"}},
-    ],
-)
-def test_what_is_no_option_or_define_is_refused(options):
-    with pytest.raises(ArgumentError):
-        size(V + SIZED, **options)
 
 
 def test_linking_keeps_statements_and_tells_declarations_apart():

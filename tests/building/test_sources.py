@@ -34,10 +34,34 @@ def test_options(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("-DA='1'", "'1'"),
+        ("-DA=' '", "' '"),
+        ('-DA="a.h"', '"a.h"'),
+        ("-DA=unsigned int", "unsigned int"),
+        ('-DA="unsigned int"', "unsigned int"),
+        ("-D A=5 - 2", "5 - 2"),
+        ("-DA=", ""),
+    ],
+)
+def test_a_define_that_is_one_option_keeps_its_value(option, value):
+    bundle = read(options=(option,))
+    assert (bundle.defines, bundle.options) == ((("A", value),), ())
+
+
+def test_the_last_word_on_a_macro_counts():
+    bundle = read(defines=(("A", "1"), ("B", "1")), options=("-DA=2", "-UB", "-DC -U C -DC=3"))
+    assert (bundle.defines, bundle.options) == ((("A", "2"), ("C", "3")), ())
+
+
+@pytest.mark.parametrize(
     "fields",
     [
         {"options": ("-I",)},
-        {"options": ('-DA="',)},
+        {"options": ('-w -DA="',)},
+        {"options": ("other.cl",)},
+        {"defines": (("A", "1\\ "),)},
         {"defines": (("a b", "1"),)},
         {"defines": (("A", "1\n2"),)},
         {"language": "cuda"},

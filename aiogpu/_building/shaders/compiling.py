@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aiogpu._building.shaders import glsl, slang
 from aiogpu._building.shaders.flatten import Flattened
 from aiogpu._building.shaders.locate import find_compiler
-from aiogpu._building.shaders.unit import Unit, settle
+from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error
 
@@ -35,7 +35,6 @@ def _compile(
         raise UnsupportedError(f"Vulkan builds GLSL, Slang and SPIR-V, not {language!r}.")
     if not units:
         raise ArgumentError("There is nothing to link.")
-    units = [settle(unit) for unit in units]
     version = min(max((newest[0], newest[1]), (1, 0)), _NEWEST)
     compiler = find_compiler(language)
     main = units[0].name
