@@ -1,13 +1,11 @@
 """Reads the logs of many compilers, and words one message in terms of the user's own files."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from aiogpu._errors import BuildError, Diagnostic
 from aiogpu._languages.limits import MAX_DIAGNOSTICS
-
-Rename = Mapping[str, str] | Callable[[str], str | None]
 
 _SHOWN = 20  # diagnostics in a message; the rest are in `BuildError.diagnostics`
 _WIDTH = 200  # of a quoted source line
@@ -21,7 +19,7 @@ _PLACED = [
     re.compile(pattern)
     for pattern in (
         # PoCL and glslangValidator
-        rf"{_SEVERITY}: {_PLACE}(?: <Spelling=[^>]*>)?: (?P<message>.*)",
+        rf"{_SEVERITY}: {_PLACE}(?: <Spelling=.*?:\d++>)?: (?P<message>.*)",
         # clang, NVIDIA, Intel and glslc
         rf"{_PLACE}: ?{_SEVERITY}: (?P<message>.*)",
         # Slang, before it took up arrows
@@ -51,6 +49,8 @@ _NOISE = re.compile(
     r"(?:'#?\w*' : )?compilation terminated|\d+ compilation errors?\b|Ptx assembly aborted"
     r"|compilation ceased|import failed due to compilation error"
 )
+# glslang stops reading at an error, and then misses all that came after it.
+_ECHO = re.compile(r"Missing entry point|^missing #endif|^undefined reference to")
 # What compilers call the text that they were handed.
 _UNNAMED = re.compile(
     r"<(?:kernel|source|stdin|program source)>|stdin|input\.cl|program_source|\d+"
@@ -62,15 +62,14 @@ def build_error(
     log: str,
     sources: Mapping[str, str],
     main: str,
-    rename: Rename | None = None,
     headline: str | None = None,
 ) -> BuildError:
     """The error for a failed build.
 
     `sources` maps the user's file names to their texts, and `main` names the one that was
-    compiled. `rename` turns a name in the log, such as that of a temporary copy, into the user's.
+    compiled.
     """
-    found = read_log(log, sources, main, rename)
+    found = read_log(log, sources, main)
     lines = [headline or f"{main} did not build"]
     if any(item.severity == "error" for item in found):
         shown = _most_telling(found)
@@ -88,25 +87,24 @@ def _most_telling(found: list[Diagnostic]) -> list[Diagnostic]:
     return [item for item in found if item.severity == "error"][:_SHOWN]
 
 
-def read_log(
-    log: str, sources: Mapping[str, str], main: str, rename: Rename | None = None
-) -> list[Diagnostic]:
+def read_log(log: str, sources: Mapping[str, str], main: str) -> list[Diagnostic]:
     """The distinct messages of a log, in order, each with its source line if that is known."""
     found: dict[Diagnostic, None] = {}
     lines: dict[str, list[str]] = {}
     for item in _entries(log):
         if item.file is not None:
-            file = _user_name(item.file, sources, main, rename)
+            file = _user_name(item.file, sources, main)
             if item.severity == "note" and sources and file == "cl_kernel.h":
                 continue  # about NVIDIA's built-in declarations, which the user can't see
             if file in sources and file not in lines:
                 lines[file] = sources[file].split("\n")
             item = _place(replace(item, file=file), lines.get(file, []))
         found[item] = None
-    if any(item.line and item.severity == "error" for item in found):
-        # glslang goes on to link what did not compile, and misses its entry point.
-        return [item for item in found if "Missing entry point" not in item.message]
-    return list(found)
+    items = list(found)
+    for at, item in enumerate(items):
+        if item.line and item.severity == "error":
+            return items[: at + 1] + [d for d in items[at + 1 :] if not _ECHO.search(d.message)]
+    return items
 
 
 def _entries(log: str) -> Iterator[Diagnostic]:
@@ -155,10 +153,7 @@ def _entry(line: str, following: list[str]) -> Diagnostic | None:
     )
 
 
-def _user_name(name: str, sources: Mapping[str, str], main: str, rename: Rename | None) -> str:
-    if rename is not None:
-        renamed = rename.get(name) if isinstance(rename, Mapping) else rename(name)
-        name = renamed or name
+def _user_name(name: str, sources: Mapping[str, str], main: str) -> str:
     if name in sources:
         return name
     path = "/" + name.replace("\\", "/").replace("/./", "/").removeprefix("./")

@@ -61,6 +61,12 @@ def test_the_driver_places_errors_in_headers_and_macros(tmp_path_factory):
     assert places(error)[:2] == [("a.h", 2, 22), ("k.cl", 2, 37)]
 
 
+def test_the_driver_places_an_error_in_a_macro_of_a_source_that_has_no_file():
+    source = "#define BAD oops\nkernel void k(global int *x) { *x = BAD; }"
+    error = error_for(failure_log(f'#line 1 "<source>"\n{source}'), source, "<source>")
+    assert places(error)[0] == ("<source>", 2, 37)
+
+
 def test_the_driver_names_a_missing_function():
     source = "int missing(int); kernel void k(global int *x) { *x = missing(1); }"
     assert "undefined reference to 'missing'" in str(error_for(failure_log(source), source))
@@ -102,10 +108,9 @@ def test_a_quoted_source_line_is_not_a_message():
     assert str(error_for(log)) == MESSAGE
 
 
-def test_renaming_and_files_that_we_do_not_have():
-    log = "/t/0.src:2:7: error: no oops\n/usr/include/x.h:2:1: note: here"
-    for rename in ({"/t/0.src": "k.cl"}, {"/t/0.src": "k.cl"}.get):
-        assert str(error_for(log, rename=rename)) == MESSAGE + "\n/usr/include/x.h:2:1: note: here"
+def test_files_that_we_do_not_have():
+    log = "k.cl:2:7: error: no oops\n/usr/include/x.h:2:1: note: here"
+    assert str(error_for(log)) == MESSAGE + "\n/usr/include/x.h:2:1: note: here"
 
 
 def test_a_log_that_we_cannot_read_is_shown():
