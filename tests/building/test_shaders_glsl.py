@@ -163,6 +163,17 @@ def test_linking_keeps_statements_and_tells_declarations_apart():
     assert "redefinition" in first_error(first, replace(second, defines={"VALUE": "2"})).message
 
 
+def test_a_constant_that_a_condition_makes_differ_is_not_merged():
+    headers = {"h": "#if BIG\n#define A 20\n#else\n#define A 1\n#endif\nconst int N = A;\n"}
+    head = V + '#include "h"\n'
+    first = Unit("a", head + "int f();\nvoid main() { f(); }", {"BIG": "0"}, headers=headers)
+    second = Unit("b", head + "int f() { return N; }", {"BIG": "0"}, headers=headers)
+    build(first, second)
+    with pytest.raises(BuildError) as caught:
+        build(first, replace(second, defines={"BIG": "1"}))
+    assert [each.message for each in caught.value.diagnostics] == ["'N' : redefinition"]
+
+
 def test_units_of_one_name_are_told_apart():
     good, bad = Unit("<source>", V + "void main() {}"), Unit("<source>", V + "int a = nope;")
     for units, file in ([bad, good], "<source>"), ([good, bad], "<source> (2)"):

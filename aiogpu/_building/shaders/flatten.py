@@ -38,6 +38,7 @@ class _Branch:
     """One side of an `#if`."""
 
     level: int
+    tests: str = ""  # the conditions that lead to it
 
 
 class Flattened:
@@ -175,23 +176,29 @@ class Flattened:
             elif (kind, line.argument) != ("pragma", "once") and not _is_ours(line):
                 self._emit(line.text)
             if kind in ("define", "undef"):
-                self._macros.setdefault(line.macro, set()).add(line.argument)
+                # Units with equal headers differ if their conditions do, so those count too.
+                tests = self._branches[-1].tests.replace(f" ifndef {line.macro};", "")
+                self._macros.setdefault(line.macro, set()).add(line.argument + tests)
                 if kind == "undef":
                     self._undefined.add(line.macro)
             elif kind in ("if", "ifdef", "ifndef"):
-                self._branches.append(self._branches[-1] if certain else self._branch())
+                self._branches.append(
+                    self._branches[-1] if certain else self._branch(line, self._branches[-1])
+                )
                 certain = False
             elif kind in ("else", "elif", "endif") and len(self._branches) > base:
-                self._branches.pop()
+                before = self._branches.pop()
                 if kind != "endif":
-                    self._branches.append(self._branch())
+                    self._branches.append(self._branch(line, before))
             # The last three, because a `#line` in a branch that was skipped had no effect.
             if kind in ("include", "version", "pragma", "extension", "else", "elif", "endif"):
                 self._resume(file, line.following)
         self._active[file.alias] -= 1
 
-    def _branch(self) -> _Branch:
-        return _Branch(len(self._branches))
+    def _branch(self, line: Line, before: _Branch) -> _Branch:
+        if self._declarations is None:
+            return _Branch(len(self._branches))
+        return _Branch(len(self._branches), f"{before.tests} {line.directive} {line.argument};")
 
     def _link(self, declarations: Declarations, file: _File, line: Line) -> None:
         """Write a line of code. A declaration goes under a guard, which skips any repeat of it."""
