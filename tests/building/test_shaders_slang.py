@@ -133,6 +133,21 @@ def test_a_module_with_no_kernel_can_only_be_checked():
         compile_shader([unit, unit], "slang", (1, 3))
 
 
+def test_registers_that_fall_on_one_binding_are_refused():
+    text = f"""RWStructuredBuffer<int> y : register(u0);
+        StructuredBuffer<int> x : register(t%d);
+        {KERNEL % (1, "k")}) {{ y[0] = x[0]; }}"""
+    code, _ = compile_shader([Unit("k.hlsl", text % 1)], "slang", (1, 3))
+    assert [each.name for each in read(code).signatures[0].parameters] == ["y", "x"]
+    with pytest.raises(BuildError, match="Number them apart"):
+        compile_shader([Unit("k.hlsl", text % 0)], "slang", (1, 3))
+
+
+def test_a_define_with_parameters_is_not_ignored():
+    with pytest.raises(UnsupportedError, match=r"F\(x\)"):
+        build(KERNEL % (1, "k") + ") {}", defines={"F(x)": "x"})
+
+
 def test_options():
     text = KERNEL % (1, "k") + ") {}"
     assert build(text, options=["-O2", "-profile", "spirv_1_4"]).version == (1, 4)

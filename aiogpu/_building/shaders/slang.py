@@ -55,6 +55,8 @@ def _session(path: str) -> tuple[ctypes.CDLL, int]:
 
 def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[bytes | None, str]:
     """The SPIR-V (empty unless `link`), or None; and the log, with the user's file names."""
+    if macro := next((name for name in dict(unit.defines) if "(" in name), None):
+        raise UnsupportedError(f"Slang can't be given {macro} as a define: put it in a header.")
     options = [*_OPTIONS, *unit.options]
     if any(option.startswith("-O") for option in unit.options):
         options.remove("-O0")
