@@ -220,3 +220,8 @@ def test_spellings_of_drivers(spelling, name):
 def test_pipes_are_unsupported():
     found = make_signature("k", [Argument("p", "int", "global", pipe=True, has_access=True)], {})
     assert found.unsupported == "argument 'p' is a pipe"
+
+
+def test_an_atomic_has_the_type_that_it_holds():
+    (parameter,) = make_signature("k", [Argument("n", "atomic_uint*", "global")], {}).parameters
+    assert parameter.type.dtype == "u4"

@@ -48,6 +48,21 @@ def test_bindings_in_order_then_push_constants(version):
     assert [found[name].readonly for name in ("x", "settings", "z")] == [True, True, False]
 
 
+def test_a_block_of_one_number_has_that_numbers_type():
+    found = parameters("layout(binding = 0) buffer T { float total; };\nvoid main() {}")["total"]
+    assert (found.type.dtype, found.min_size) == ("f4", 4)
+
+
+def test_a_constant_that_makes_an_array_run_into_the_next_member():
+    code = glsl(
+        """layout(constant_id = 0) const int N = 2;
+        layout(push_constant) uniform P { int a[N]; int z; };
+        void main() {}"""
+    )
+    with pytest.raises(BuildError, match=r"members of P overlap.*put it last"):
+        read(code, {"N": 3})
+
+
 def test_names():
     source = """layout(binding = 0) buffer A { float member[]; };
         layout(binding = 1) buffer B { float x[]; } instance;

@@ -25,6 +25,7 @@ _QUALIFIER = re.compile(
     r"\b(?:__)?(?:const|volatile|restrict|global|constant|local|private|generic)\b"
 )
 _VECTOR_ATTRIBUTE = re.compile(r" ?__attribute__\(\(ext_vector_type\((\d+)\)\)\)")
+_ATOMIC = re.compile(r"^atomic_(u?int|u?long|float|double)$")
 _HANDLE = re.compile(r"image\dd\w*_t|sampler_t|queue_t|clk_event_t")
 
 
@@ -61,6 +62,7 @@ def base_name(type_name: str) -> str:
     name = re.sub(
         r"^(?:unsigned |(signed ))(?=char|short|int|long)", lambda m: "u" * (not m[1]), name
     )
+    name = _ATOMIC.sub(r"\1", name)
     return "uint" if name == "unsigned" else name
 
 

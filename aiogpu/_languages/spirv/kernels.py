@@ -206,9 +206,11 @@ class Kernels:
 
 
 def _element(block: Type) -> Type:
-    """The element of a block that is one array, padded to its stride; or else the block."""
+    """A block's lone number, or the element of its lone array with its padding; else the block."""
     if len(block.members) == 1 and block.members[0].offset == 0:
         array = block.members[0].type
+        if array.kind == "scalar":
+            return array
         if array.element is not None and array.name.endswith("]"):  # not a vector or a matrix
             return replace(array.element, size=array.stride)
     return block

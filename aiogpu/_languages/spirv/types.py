@@ -171,7 +171,7 @@ class Layouts:
         standard = all(_is_standard(*pair) for pair in placed)
         for (offset, layout), (following, _) in pairwise(placed):
             if following < offset + layout.end:
-                raise type.error("has members that overlap")
+                raise self._overlap(type)
             if layout.type.kind != "scalar" and not layout.is_vector:
                 standard &= following >= _round_up(offset + layout.end, layout.alignment)
         name = module.name(type.result)[:MAX_NAME]
@@ -187,6 +187,17 @@ class Layouts:
             alignment=max([1, 16 * uniform, *(layout.alignment for layout in layouts)]),
             standard=standard,
             nodes=1 + sum(layout.nodes for layout in layouts),
+        )
+
+    def _overlap(self, struct: Instruction) -> BuildError:
+        module = self._module
+        arrays = [item for item in module.preamble if item.op == Op.TypeArray]
+        if all(module.defined[item.words[2]].op == Op.Constant for item in arrays):
+            return struct.error("has members that overlap")
+        return BuildError(
+            f"The members of {module.name(struct.result) or 'a block'} overlap. An array that a "
+            "specialisation constant makes longer does not move what follows it: put it last, or "
+            "size it with a define."
         )
 
 
