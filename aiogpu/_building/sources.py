@@ -126,7 +126,10 @@ def _slices(text: AnyStr, newline: AnyStr, backslash: AnyStr) -> Iterator[AnyStr
     """Pieces of whole lines. One that starts inside a comment can only show too many includes."""
     start = 0
     while start < len(text):
-        end = text.find(newline, start + _SLICE)
+        # A very long line, such as a generated table, is kept apart from the directives above it.
+        end = text.rfind(newline, start, start + _SLICE)
+        if end <= start or len(text) <= start + _SLICE:
+            end = text.find(newline, start + _SLICE)
         while end > 0 and text[end - 1 : end] == backslash:
             end = text.find(newline, end + 1)
         end = len(text) if end < 0 else end + 1
@@ -173,10 +176,16 @@ class _Walk:
     def _find(self, wanted: str, includer: str, depth: int) -> int | None:
         wanted = wanted.replace("\\", "/")  # as written on Windows
         beside = os.path.dirname(includer)
-        for name in map(posixpath.normpath, (posixpath.join(beside, wanted), wanted)):
-            if name in self._headers:
-                return self._header(name, depth)
         folders = [beside] if os.path.isabs(includer) else []
+        # Slang opens the headers on disk itself, and takes a file beside them before any other.
+        shadowed = (
+            self._language == "slang"
+            and depth > 1
+            and any(os.path.isfile(os.path.join(folder, wanted)) for folder in folders)
+        )
+        for name in map(posixpath.normpath, (posixpath.join(beside, wanted), wanted)):
+            if name in self._headers and not shadowed:
+                return self._header(name, depth)
         for folder in [""] if os.path.isabs(wanted) else folders + self._folders:
             path = os.path.join(folder, wanted)
             if not os.path.isfile(path):

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from aiogpu._building import sources
 from aiogpu._building.request import Source
 from aiogpu._building.sources import read_bundle
 from aiogpu._errors import ArgumentError, BuildError
@@ -22,6 +23,20 @@ def test_a_long_file_is_read_in_slices_with_the_same_result(encoding):
     assert bundle.main.text == text
     assert bundle.complete
     assert len(bundle.main.includes) == 3000
+
+
+def test_a_very_long_line_is_not_searched_with_the_includes_above_it():
+    table = f"constant int t[] = {{{'1,' * 100_000}}};\n"
+    assert list(sources._text_slices(f'#include "a.h"\n{table}')) == ['#include "a.h"\n', table]
+
+
+def test_the_key_covers_the_file_that_slang_will_read(tmp_path):
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    (tmp_path / "inner.h").write_text("// on disk")
+    where = {"include_dirs": (str(tmp_path),), "headers": (("inner.h", "// in memory"),)}
+    for language, expected in ("slang", "// on disk"), ("glsl", "// in memory"):
+        bundle = read_bundle(Source('#include "outer.h"', language=language, **where), "vulkan")
+        assert bundle.files[-1].text == expected
 
 
 def test_options(tmp_path):
