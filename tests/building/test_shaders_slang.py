@@ -117,6 +117,27 @@ def test_files_on_disk_are_read_anew_and_named_in_errors(tmp_path, monkeypatch):
     assert (error.file, error.source_line) == (str(file), "static const int N = nope;")
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-32"])
+def test_files_on_disk_may_be_in_any_encoding(tmp_path, encoding):
+    texts = {
+        "sizes.slang": "static const int N = 1 // café\n + 2\n;",
+        "a/x.h": '#pragma once\n#include "v.h"',
+        "b/x.h": '#pragma once\n#include "v.h"',
+        "a/v.h": "static const int A = 10;",
+        "b/v.h": "static const int B = 100;",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding)
+    includes = "".join(f'#include "{name}"\n' for name in ("a/x.h", "b/x.h", "b/../a/x.h"))
+    shader = build(
+        f"import sizes;\n{includes}{KERNEL % ('N + A + B', 'k')}) {{}}",
+        headers={str(tmp_path / name): text for name, text in texts.items()},
+        include_dirs=[str(tmp_path)],
+    )
+    assert shader.signatures[0].local_size[0] == 113
+
+
 def test_an_include_cannot_climb_into_the_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "stray.h").write_text("")

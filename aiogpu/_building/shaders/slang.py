@@ -8,6 +8,7 @@ import tempfile
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from aiogpu._building.shaders.slang_files import DecodingFiles, need_decoding
 from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError, UnsupportedError
 
@@ -19,6 +20,7 @@ _FUNCTIONS = {  # the result, then the arguments
     "spCreateCompileRequest": (c_void_p, c_void_p),
     "spDestroyCompileRequest": (None, c_void_p),
     "spProcessCommandLineArguments": (c_int, c_void_p, c_void_p, c_int),
+    "spSetFileSystem": (None, c_void_p, c_void_p),
     "spAddSearchPath": (None, c_void_p, c_char_p),
     "spAddPreprocessorDefine": (None, c_void_p, c_char_p, c_char_p),
     "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
@@ -97,8 +99,11 @@ def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
 
 def _compile(path: str, unit: Unit, main: Path, options: list[str]) -> tuple[bytes | None, str]:
     library, session = _session(path)
+    files = DecodingFiles(library) if need_decoding(dict(unit.headers)) else None
     request = library.spCreateCompileRequest(session)
     try:
+        if files is not None:
+            library.spSetFileSystem(request, files.address)
         words = (c_char_p * len(options))(*map(os.fsencode, options))
         status = library.spProcessCommandLineArguments(request, words, len(words))
         if status >= 0:
