@@ -95,9 +95,7 @@ class Job:
         self._cancelled = self._retried = False
         self._threads = engine.driver.copiers[down].count
         self._started = 0.0
-        self._awaited: set[object] = {dep for dep in command.deps if dep.state < DONE}
-        for dep in command.deps:
-            dep.when_ended(self._arrived)
+        self._awaited: set[object] = set()
         engine.on_stop[self._stop] = None
         command.when_ended(self._ended)
         self._arrived(None)
@@ -149,6 +147,13 @@ class Job:
         self._awaited.discard(what)
         command, engine = self._command, self._engine
         if self._awaited or command.state != PENDING or engine.stopped is not None:
+            return
+        # Looked up each time, as a withdrawal ahead of it can leave it with other dependencies.
+        for dep in command.deps:
+            if dep.state < DONE:
+                self._awaited.add(dep)
+                dep.when_ended(self._arrived)
+        if self._awaited:
             return
         command.state = RUNNING
         self._ring.busy += 1

@@ -231,37 +231,52 @@ class Scheduler:
         command.waiters = None
 
     def withdraw(self, command: Command) -> bool:
-        return self.withdraw_all([command])
+        return not (command.extra and command.extra.kept) and self.withdraw_all([command])
 
     def withdraw_all(self, commands: Iterable[Command]) -> bool:
-        """Takes them last first, and stops at one that must stay. True if any went."""
-        taken = []
+        """Takes them last first, and stops at one that must stay. True if any went.
+
+        A kept command is no reason to stop. It is taken out with the others and then put back, so
+        that it depends on none of them.
+        """
+        taken, kept = [], []
         # Of the commands that share an operation, the first decides what is left in its ranges.
         first: dict[object, Command] = {}
         for command in commands:
             extra = command.extra
-            if command.state != PENDING or command.dependants or (extra and extra.kept):
+            stays = extra is not None and extra.kept
+            if command.state != PENDING or command.dependants:
+                if stays:
+                    continue
                 break
             for dep in command.deps:
                 dep.dependants -= 1
-            command.failure = None
-            taken.append(command)
+            if stays:
+                kept.append(command)
+            else:
+                # At once, since whoever gives the next one may end a marker that this waited for.
+                command.state, command.failure = WITHDRAWN, None
+                taken.append(command)
             first[command if extra and extra.filled else command.op] = command
-        if not taken:
-            return False
-        if self._untracked is not None:
+        if first and self._untracked is not None:
             self._catch_up()
         for command in sorted(first.values(), key=_by_seq, reverse=True):
             untrack(command)
-        self.end(taken, WITHDRAWN)
-        return True
+        for command in taken if kept else ():
+            self.release_waiters(command)
+        for command in reversed(kept):
+            command.more().filled = ()
+            self._depend(command, track(command, command.op.writes, command.op.reads))
+        if taken:
+            self.end(taken, WITHDRAWN)
+        return bool(taken)
 
     def tail(self, lane: Lane) -> Iterable[Command]:
         """The lane's commands that may be in its tail, last first. Stop at one that must stay."""
         for command in reversed(list(lane.commands)):
             if command.seq < lane.floor:
                 return
-            if command.state != WITHDRAWN and not (command.extra and command.extra.kept):
+            if command.state != WITHDRAWN:
                 yield command
 
     def end(self, commands: Sequence[Command], state: int = DONE) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import operator
+import os
 import random
 
 import anyio
@@ -16,6 +18,7 @@ from tests.conformance.core import LARGE, has_command_buffers
 pytestmark = pytest.mark.anyio
 
 STEPS = 400
+SEEDS = int(os.environ.get("AIOGPU_TEST_PROGRAMS", "4"))
 
 
 class Abort(Exception):
@@ -125,9 +128,17 @@ class Run:
         ((index, where),) = self.ranges(1, 1, large=not self.random.randrange(6))
         view, writing = self.buffers[index][where], self.random.randrange(2)
         host = np.arange(view.size, dtype="u4") + self.random.randrange(2**31)
-        await self.group.start(self.move, index, where, host, writing)
+        if not self.random.randrange(3):
+            values, host = host, await self.gpu.pinned(view.size, "u4")
+            host[:] = values
+        await self.start_moving(index, where, host, writing, self.somewhere)
 
-    async def move(self, index, where, host, writing, task_status):
+    async def start_moving(self, index, where, host, writing, place=operator.call):
+        started = anyio.Event()
+        place(self.group.start_soon, self.move, index, where, host, writing, started)
+        await started.wait()
+
+    async def move(self, index, where, host, writing, started):
         def step(arrays):
             if writing:
                 arrays[index][where] = host
@@ -136,9 +147,13 @@ class Run:
                 self.reads += 1
 
         view = self.buffers[index][where]
-        self.history.append((step, None))
-        task_status.started()
-        await (view.write(host) if writing else view.read(out=host))
+        entry = (step, None)
+        self.history.append(entry)
+        started.set()
+        try:
+            await (view.write(host) if writing else view.read(out=host))
+        except aiogpu.WithdrawnError:  # its stream was left by an exception
+            self.history.remove(entry)
 
     async def withdraw(self):
         for _, task in reversed(self.history[-self.random.randrange(1, 6) :]):
@@ -202,10 +217,10 @@ class Run:
         for _, _, leave in self.streams:
             leave.set()
         for index, buffer in enumerate(self.buffers):
-            await self.group.start(self.move, index, slice(None), np.empty(buffer.size, "u4"), 0)
+            await self.start_moving(index, slice(None), np.empty(buffer.size, "u4"), 0)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(SEEDS))
 async def test_results_are_as_if_work_ran_in_the_order_it_was_queued(gpu, anyio_backend, seed):
     async with anyio.create_task_group() as group:
         run = Run(gpu, f"{seed} {anyio_backend}", group)

@@ -10,6 +10,7 @@ import pytest
 import aiogpu
 from tests import kernels
 from tests.conformance.core import (
+    LARGE,
     GatedStreams,
     both_sizes,
     failing,
@@ -207,6 +208,65 @@ async def test_uploads_that_have_returned_are_never_withdrawn(gpu, n):
     assert task.status == "withdrawn"
     for buffer, value in ((spare, 0), (zeros, 0), (ones, 1), (written, 2)):
         assert await holds(buffer, value)
+
+
+@both_sizes
+async def test_a_tail_is_withdrawn_from_between_its_writes(gpu, n):
+    source, total = await gpu.zeros(n, "i4"), await gpu.zeros(n, "i4")
+    tasks = []
+    with contextlib.suppress(Abort):
+        async with gpu.stream() as stream:
+            kernels.hold(stream)  # for good: the writes must not go on waiting for it
+            for value in (1, 2, 3):
+                await source.write(np.full(n, value, "i4"))
+                tasks.append(total.copy_from(source))
+            raise Abort
+    assert {task.status for task in tasks} == {"withdrawn"}
+    assert await holds(source, 3)
+    assert await holds(total, 0)
+
+
+@one_loop
+@both_sizes
+async def test_a_write_behind_withdrawn_work_follows_what_that_followed(gpu, n):
+    x, before = await gpu.array(np.ones(n, "i4")), await gpu.zeros(n, "i4")
+    async with GatedStreams(gpu) as beside:
+        await beside.queue(lambda: before.copy_from(x))
+        with contextlib.suppress(Abort):
+            async with gpu.stream():
+                task = x.fill(2)
+                await x.write(np.full(n, 3, "i4"))
+                raise Abort
+        assert task.status == "withdrawn"
+        await settle(gpu)
+        assert gpu.statistics().queued == 2
+    assert await holds(before, 1)
+    assert await holds(x, 3)
+
+
+@one_loop
+async def test_a_withdrawn_transfer_does_not_start_when_its_gate_is_given_up(gpu):
+    x, other = await gpu.zeros(LARGE, "i4"), await gpu.zeros(1, "i4")
+    host = await gpu.pinned(LARGE, "i4")
+    host[:] = 7
+    await gpu.fence()
+
+    async def write():
+        with pytest.raises(aiogpu.WithdrawnError):
+            await x.write(host)
+
+    async with anyio.create_task_group() as group:
+        with contextlib.suppress(Abort), frozen(gpu):
+            async with gpu.stream() as stream:
+                other.fill(1)
+                kernels.hold(stream)
+                group.start_soon(write)
+                await kernels.until(
+                    lambda: ((now := gpu.statistics()).queued, now.in_flight) == (1, 1)
+                )
+                raise Abort
+    await settle(gpu)
+    assert await holds(x, 0)
 
 
 async def test_after_holds_later_work_and_what_needs_its_buffers(gpu):
