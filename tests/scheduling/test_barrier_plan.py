@@ -37,6 +37,7 @@ class Run:
         self.ops = {}  # of each command, in the order of queueing
         self.ahead = {}  # for each command, the unfinished ones that it conflicted with
         self.origins = set()
+        self.kept = set()
         self.releases = []
 
     def queue(self):
@@ -47,6 +48,9 @@ class Run:
         command = bench.queue(op, lane=rng.choice(self.lanes), held=held, fails=fails)
         self.ahead[command] = [c for c in self.ops if c.state < DONE and conflict(self.ops[c], op)]
         self.ops[command] = op
+        if not op.reads and rng.random() < 0.5:  # as an upload that has returned
+            command.more().kept = True
+            self.kept.add(command)
         if fails:
             self.origins.add(command)
         if held:
@@ -66,9 +70,23 @@ class Run:
 
     def withdraw(self):
         for command in self.rng.sample(list(self.ops)[-4:], min(len(self.ops), 2)):
-            needed = any(c.state < DONE and command in self.ahead[c] for c in self.ops)
-            expected = command.state == PENDING and not needed
+            expected = self.is_free(command) and command not in self.kept
             assert self.bench.withdraw(command) == expected
+
+    def abandon(self):
+        lane, tail = self.rng.choice(self.lanes), set()
+        left = [c for c in self.ops if c.lane is lane and c.state != WITHDRAWN]
+        for command in reversed(left):
+            if self.is_free(command, but_for=tail):
+                tail.add(command)
+            elif command not in self.kept:
+                break
+        self.bench.withdraw_all(self.bench.tail(lane))
+        assert {command for command in left if command.state == WITHDRAWN} == tail - self.kept
+
+    def is_free(self, command, but_for=()):
+        others = (c for c in self.ops if c.state < DONE and c not in but_for)
+        return command.state == PENDING and not any(command in self.ahead[c] for c in others)
 
     def submit(self):
         levels = self.bench.submit()
@@ -86,8 +104,10 @@ class Run:
             self.bench.retire_oldest()
 
     def go(self):
-        actions = [self.queue, self.gate, self.release, self.withdraw, self.submit, self.retire]
-        for action in self.rng.choices(actions, [20, 1, 3, 3, 3, 3], k=200):
+        actions = [self.release, self.withdraw, self.submit, self.retire, self.abandon]
+        for action in self.rng.choices(
+            [self.queue, self.gate, *actions], [20, 1, 3, 3, 3, 3, 2], k=200
+        ):
             action()
         while self.releases:
             self.release()
