@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 
 from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_identity
@@ -167,6 +168,21 @@ def test_registers_that_fall_on_one_binding_are_refused():
 def test_a_define_with_parameters_is_not_ignored():
     with pytest.raises(UnsupportedError, match=r"F\(x\)"):
         build(KERNEL % (1, "k") + ") {}", defines={"F(x)": "x"})
+
+
+@pytest.mark.anyio
+async def test_the_driver_takes_a_struct_that_is_copied_whole(vulkan_gpu):
+    program = vulkan_gpu.build(
+        f"""struct Pair {{ int a, b; }};
+        {KERNEL % (1, "k")}, RWStructuredBuffer<Pair> y, uniform Pair add) {{
+            Pair pair = y[0];
+            pair.b += add.b;
+            y[0] = pair;
+        }}"""
+    )
+    y = await vulkan_gpu.array(np.array([1, 2], "i4"))
+    await program.k(1, y, {"a": 0, "b": 40})
+    assert (await y.read()).tolist() == [1, 42]
 
 
 def test_options():

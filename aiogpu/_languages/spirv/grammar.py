@@ -88,6 +88,7 @@ class Op(IntEnum):
     NoLine = 317
     ExecutionModeId = 331
     DecorateId = 332
+    CopyLogical = 400
     ExtInstWithForwardRefs = 4433
     DecorateString = 5632
     MemberDecorateString = 5633

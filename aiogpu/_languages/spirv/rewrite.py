@@ -20,6 +20,7 @@ _REMOVABLE_EXTENSIONS = frozenset(
     }
 )
 _LAST_KNOWN_LANGUAGE = 5  # HLSL
+_NAMES = (Op.Name, Op.MemberName)
 _ON_ONE_ID = grammar.opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
 
 
@@ -38,9 +39,24 @@ def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
         or any(kernel.signature.unsupported for kernel in kernels)
         or not capabilities.REMOVABLE.isdisjoint(module.capabilities)
     ):
-        return list(map(_plain_source, _prune(module, kernels)))
-    entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
-    return [_plain_source(entries.get(item.at, item)) for item in module.instructions]
+        items = list(_prune(module, kernels))
+    else:
+        entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
+        items = [entries.get(item.at, item) for item in module.instructions]
+    if any(_renames(module, item) for item in items if item.op == Op.CopyLogical):
+        # Mesa 22 refuses to copy between structs whose names differ, as Slang's do.
+        structs = {item.result for item in items if item.op == Op.TypeStruct}
+        items = [item for item in items if item.op not in _NAMES or item.words[0] not in structs]
+    return list(map(_plain_source, items))
+
+
+def _renames(module: Module, copy: Instruction) -> bool:
+    names = set()
+    for id in (copy.type, module.defined[copy.words[2]].type):
+        while id in module.defined and module.defined[id].op in grammar.ARRAYS:
+            id = module.defined[id].words[1]
+        names.add(module.name(id))
+    return len(names) > 1
 
 
 def _plain_source(item: Instruction) -> Instruction:
