@@ -3,6 +3,7 @@
 import functools
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,7 +18,7 @@ from aiogpu._building.records import Built, pack_built, to_bytes
 from aiogpu._building.staging import restore_places, staged
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error, read_log
-from aiogpu._languages.opencl import Plan, split
+from aiogpu._languages.opencl import Plan, Unit, leave_out, split
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import guess_language, strip_comments
 
@@ -28,10 +29,6 @@ _UNDEFINED = re.compile(r"undefined reference to '(\w+)'")
 @functools.lru_cache(maxsize=4)
 def _plan(bundle: Bundle) -> Plan:
     return split(bundle.main.text, [file.text for file in bundle.files[1:]], bundle.defines)
-
-
-def _uses_globals(bundle: Bundle) -> bool:
-    return _plan(bundle).uses_globals
 
 
 @contextmanager
@@ -59,29 +56,35 @@ class OpenCLTasks:
         self._compiler = Compiler(target)
 
     def plan(self, request: Message) -> Message:
-        """For each part: its units, its kernels and a digest of its code."""
+        """For each part: its units, its kernels, a digest of its code, and its gaps.
+
+        The gaps spare the other workers from splitting the source again. The first are those of
+        a part with no kernel, which is all that a probe of types has to compile.
+        """
         (bundle,), _ = unpack_bundles(request)
         plan, how = _plan(bundle), request.fields["split"]
-        rows = []
+        rows, parts = [], [list[Unit]()]
         for indices in group(len(plan.units), how, self._target.kind, request.fields["workers"]):
             units = [plan.units[index] for index in indices]
             code = digest(bundle.main.data) if how is False else plan.fingerprint(units)
             rows.append((indices, [name for unit in units for name in unit.names], code))
-        return Message({"groups": rows})
+            parts.append(units)
+        gaps = (b"" if how is False else array("I", plan.gaps(each)).tobytes() for each in parts)
+        return Message({"groups": rows, "uses_globals": plan.uses_globals}, tuple(gaps))
 
     def build(self, request: Message) -> Message:
-        (bundle,), _ = unpack_bundles(request)
-        plan, indices, compiler = _plan(bundle), request.fields["units"], self._compiler
-        text = bundle.main.text if indices is None else plan.render(plan.units[i] for i in indices)
+        (bundle,), gaps = unpack_bundles(request)
+        types, text = (leave_out(bundle.main.text, array("I", each)) for each in gaps)
+        compiler, shared = self._compiler, request.fields["uses_globals"]
         with staged(bundle) as stage, _explained(bundle):
             options = (*bundle.options, *stage.search_options)
 
-            def build(extra: str = "") -> Any:
-                return compiler.build(stage.source(text) + extra, options)
+            def probe(extra: str) -> Any:
+                return compiler.build(stage.source(types) + extra, options)
 
-            program = build()
+            program = compiler.build(stage.source(text), options)
             log = restore_places(compiler.log(program), bundle)
-            signatures = self._signatures(program, None, bundle, text, build)
+            signatures = self._signatures(program, None, bundle, types, probe, shared)
             return self._reply(program, signatures, bundle.options, log)
 
     def compile(self, request: Message) -> Message:
@@ -115,7 +118,7 @@ class OpenCLTasks:
 
         # Two units may give one name to different types, so each is asked of its own kernels.
         owners = {name: _owner(name, bundles) for name in compiler.kernel_names(program)}
-        shared = any(map(_uses_globals, bundles))
+        shared = any(_plan(bundle).uses_globals for bundle in bundles)
         signatures: list[Signature] = []
         for index in sorted(set(owners.values())):
             own, bundle = {name for name in owners if owners[name] == index}, bundles[index]
@@ -136,7 +139,7 @@ class OpenCLTasks:
         bundle: Bundle,
         text: str,
         build_probe: Any,
-        uses_globals: bool = False,
+        uses_globals: bool,
     ) -> tuple[Signature, ...]:
         return self._compiler.signatures(
             program,
@@ -145,7 +148,7 @@ class OpenCLTasks:
             [file.text for file in bundle.files[1:]],
             build_probe,
             defines=bundle.defines,
-            uses_globals=uses_globals or _uses_globals(bundle),
+            uses_globals=uses_globals,
         )
 
     def _reply(

@@ -100,14 +100,15 @@ class _OpenCLSource:
         pool.expect(shop.target, len(group(guess, split, shop.target.kind, pool.size)))
         request = pack_bundles([unit.bundle], do="plan", split=split, workers=pool.size)
         reply = await shop.read(request, self.name)
+        (bare, *gaps), shared = reply.blobs, reply.fields["uses_globals"]
         return [
             Piece(
                 digest("part", unit.surroundings, fingerprint),
                 tuple(units),
                 tuple(names),
-                pack_bundles([unit.bundle], do="build", units=None if split is False else units),
+                pack_bundles([unit.bundle], bare, own, do="build", uses_globals=shared),
             )
-            for units, names, fingerprint in reply.fields["groups"]
+            for (units, names, fingerprint), own in zip(reply.fields["groups"], gaps, strict=True)
         ]
 
 
