@@ -132,7 +132,10 @@ class Plan:
             except (ArgumentError, ClosedError) as error:
                 raise type(error)(f"{name}: argument {parameter.name!r}: {error}") from None
         limits = engine.info.limits
-        if local_memory and local_memory + self._kernel.local_memory > limits.max_local_memory:
+        # A GPU's compiler checks a kernel's own arrays, and may count a few bytes more than they
+        # take. A CPU driver aborts the process instead.
+        checked = local_memory or engine.info.kind == "cpu"
+        if checked and local_memory + self._kernel.local_memory > limits.max_local_memory:
             raise ArgumentError(
                 f"{name} would use {local_memory + self._kernel.local_memory:,} bytes of local "
                 f"memory, over this device's max_local_memory of {limits.max_local_memory:,}"
@@ -167,8 +170,8 @@ class Plan:
             values.holds(view.dtype, alias) for alias in parameter.aliases
         ):
             raise Misfit(
-                f"expects a buffer of {wanted.name}, got one of {view.dtype}; convert the data, "
-                "or use `buffer.view(dtype)` to pass the same bytes"
+                f"expects a buffer of {wanted.name}, got one of {view.dtype}; convert the data to "
+                f"{values.dtype_for(wanted)}, or use `buffer.view(dtype)` to pass the same bytes"
             )
         size = view.region.size
         row = math.prod(arg.shape[1:]) * view.dtype.itemsize

@@ -70,9 +70,21 @@ def holds(dtype: np.dtype[Any], element: Type) -> bool:
 
 def is_padded(element: Type) -> bool:
     """Whether an array of these has gaps, as one of `float3` or a std140 one of `float` has."""
-    if element.kind == "array" and element.element is not None and element.element.dtype:
-        return element.count * element.element.size < element.size
-    return element.kind == "scalar" and int(element.dtype[1:]) < element.size
+    count, number = _numbers(element)
+    return bool(number.dtype) and count * int(number.dtype[1:]) < element.size
+
+
+def dtype_for(element: Type) -> str:
+    """What to call the dtype of a buffer of these, whose own name may be a typedef's."""
+    return str(np.dtype(_numbers(element)[1].dtype or "V"))
+
+
+def _numbers(element: Type) -> tuple[int, Type]:
+    """How many of what it is made of, through all of its array dimensions."""
+    count = 1
+    while element.element is not None:
+        count, element = count * element.count, element.element
+    return count, element
 
 
 def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:

@@ -201,3 +201,16 @@ async def test_program_variables_order_replays_made_while_building(gpu, counter,
     for task in tasks:
         await task
     assert (await counts(ys))[2] == 123
+
+
+async def test_a_kernels_own_local_array_over_the_limit_is_refused(gpu):
+    source = f"""kernel void k(global int *y) {{
+        local int t[{gpu.info.limits.max_local_memory}];
+        t[y[1]] = 1; barrier(CLK_LOCAL_MEM_FENCE); y[0] = t[y[2]]; }}"""
+    with pytest.raises((aiogpu.ArgumentError, aiogpu.BuildError), match=r"local|shared"):
+        await gpu.build(source).k(1, await gpu.zeros(3, "i4"))
+
+
+async def test_a_wrong_buffer_for_a_typedef_names_the_dtype_to_use(gpu, program):
+    with pytest.raises(aiogpu.ArgumentError, match=r"of colour, got one of int32.* to float32"):
+        program.tint(1, await gpu.zeros(4, "i4"), (1, 1, 1, 1), 1)

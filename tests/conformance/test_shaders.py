@@ -145,6 +145,16 @@ async def test_narrow_and_wide_types(gpu, type, dtype, value):
     assert_array_equal(await y.read(), np.arange(8, dtype=dtype) + value)
 
 
+async def test_a_matrix_needs_its_columns_padded(gpu):
+    declaration = "layout(binding = 0) buffer Y { mat3 y[]; };"
+    main = await gpu.build(shader(declaration, "if (i < 4) y[i] = mat3(2);")).main
+    with pytest.raises(aiogpu.ArgumentError, match="padded to 48 bytes"):
+        main(4, await gpu.zeros((4, 3, 3), "f4"))
+    y = await gpu.zeros((4, 3, 4), "f4")
+    main(4, y)
+    assert_array_equal((await y.read())[..., :3], [2 * np.eye(3)] * 4)
+
+
 async def test_padded_and_scalar_layouts(gpu):
     for layout, width in (("std430", 4), ("scalar", 3)):
         declaration = f"layout(binding = 0, {layout}) buffer Y {{ vec3 y[]; }};"
