@@ -66,13 +66,15 @@ class Background:
         except GeneratorExit:  # the loop was closed under us
             raise
         except BaseException as error:  # on trio, anything that escapes would end the whole run
-            self.error = deliverable(error)
+            # A loop that is ending cancels it too, and then our scope lets the cancellation by.
+            if not (self.cancelled and _is_cancellation(error)):
+                self.error = deliverable(error)
         self._end()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         _alive.discard(task)
         if not self.done:  # asyncio cancelled it before its first step
-            self.error = deliverable(asyncio.CancelledError())
+            self.error = None if self.cancelled else deliverable(asyncio.CancelledError())
             self._end()
 
     def _end(self) -> None:
@@ -85,12 +87,18 @@ class Background:
 
 def deliverable(error: BaseException) -> BaseException:
     """The error in a form that another task can raise without seeming to be cancelled itself."""
-    trio = sys.modules.get("trio")
-    if isinstance(error, asyncio.CancelledError) or (trio and isinstance(error, trio.Cancelled)):
+    if _is_cancellation(error):
         wrapped = Error("this work was cancelled by something other than its caller")
         wrapped.__cause__ = error
         return wrapped
     return error
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_cancellation, error.exceptions))
+    trio = sys.modules.get("trio")
+    return isinstance(error, (asyncio.CancelledError, trio.Cancelled if trio else ()))
 
 
 def log_unseen(what: str, error: BaseException) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio.lowlevel
 
 from aiogpu._errors import ArgumentError, ClosedError, Error, OverloadedError
+from aiogpu._runtime.buffer import Buffer
 from aiogpu._runtime.loop import Callbacks, Loop, call_all, current_loop
 from aiogpu._serving.background import Background, deliverable, log_unseen
 from aiogpu._serving.checks import check_count, check_function, check_wait
@@ -72,6 +73,8 @@ class Batcher(Generic[Item, Result]):
         check_function(fn, "fn")
         if key is not None:
             check_function(key, "key")
+            if inspect.iscoroutinefunction(key):  # every call would give a key of its own
+                raise ArgumentError("a batcher's `key` must be a plain function, not an async one")
         self._fn = fn
         self._key = key
         self._max_size = check_count(max_size, "max_size")
@@ -102,10 +105,13 @@ class Batcher(Generic[Item, Result]):
         request = _Request(item, key, monotonic() + self._max_wait if patient else 0.0)
         if key not in self._groups:
             self._groups[key] = OrderedDict()
-        self._groups[key][request] = None
+        group = self._groups[key]
+        group[request] = None
         self._pending += 1
         try:
-            self._start_if_ready()
+            # Looking through every key at every call would stall the loop when they are many.
+            if not (patient and self._timer_set) or len(group) >= self._max_size:
+                self._start_if_ready()
             await loop.wait(request.waiters)
         finally:
             if not request.ended:
@@ -229,6 +235,8 @@ class Batcher(Generic[Item, Result]):
         if not inspect.isawaitable(call):
             raise ArgumentError("a batcher's `fn` must be an async function")
         results: Any = await call
+        if isinstance(results, Buffer):
+            raise ArgumentError("a batcher's `fn` returned a buffer; return `await buffer.read()`")
         if isinstance(results, str | bytes | Mapping) or not hasattr(results, "__getitem__"):
             raise ArgumentError(
                 f"a batcher's `fn` must return a list of results, not {type(results).__name__}"

@@ -21,6 +21,7 @@ from aiogpu._errors import ArgumentError, ClosedError
 from aiogpu._runtime.loop import Callbacks, call_all, current_loop
 from aiogpu._runtime.opening import open_devices
 from aiogpu._serving.background import Background, log_unseen
+from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_count, check_function
 from aiogpu._serving.source_thread import SourceThread
 
@@ -51,7 +52,8 @@ def pipeline(
     check_function(stage, "stage")
     if overflow not in ("wait", "drop_oldest"):
         raise ArgumentError(f"`overflow` is 'wait' or 'drop_oldest', not {overflow!r:.60}")
-    return _running(source, stage, check_count(depth, "depth"), overflow == "drop_oldest")
+    running = _running(source, stage, check_count(depth, "depth"), overflow == "drop_oldest")
+    return Block(running, "aiogpu.pipeline(...)", "results")
 
 
 @asynccontextmanager
@@ -110,7 +112,7 @@ class _Results(Generic[Item, Result]):
             raise ClosedError("this pipeline was left; take results inside its `async with` block")
         if not line:
             error, self._source_error = self._source_error, None
-            raise error or StopAsyncIteration
+            raise StopAsyncIteration if error is None else error
         task = line.popleft()
         if task.error is not None:
             raise task.error
@@ -153,7 +155,8 @@ class _Results(Generic[Item, Result]):
         async with AsyncExitStack() as streams:
             # Any device may be the one that the stage uses, and an unused stream costs little.
             for gpu in open_devices():
-                await streams.enter_async_context(gpu.stream())
+                priority = gpu._engine.lane("a stage").priority
+                await streams.enter_async_context(gpu.stream(priority))
             call = self._stage(item)
             if not inspect.isawaitable(call):
                 raise ArgumentError("a pipeline's `stage` must be an async function")

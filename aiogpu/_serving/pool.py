@@ -1,5 +1,6 @@
 """Several devices behind one handle, with lost ones opened again."""
 
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from aiogpu._runtime import opening
 from aiogpu._runtime.device import Device
 from aiogpu._runtime.loop import Callbacks, call_all, current_loop
 from aiogpu._serving.background import Background, log_unseen
+from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_function
 
 State = TypeVar("State")
@@ -60,13 +62,20 @@ class Pool(Generic[State]):
         self._turns = 0
         self._closed = False
 
-    @asynccontextmanager
-    async def acquire(self) -> AsyncIterator[State]:
+    def acquire(self) -> AbstractAsyncContextManager[State]:
         """For `async with`: what `setup` returned for the least busy working device.
 
         A device is shared, not locked. If none works, this waits for one that is being reopened,
         and raises `DeviceLostError` once that has failed.
         """
+        return Block(self._held(), "pool.acquire()", "state")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"{len(self._working)} working"
+        return f"<aiogpu.Pool {state}>"
+
+    @asynccontextmanager
+    async def _held(self) -> AsyncIterator[State]:
         member = await self._choose()
         self._turns += 1
         member.last_turn = self._turns
@@ -78,10 +87,6 @@ class Pool(Generic[State]):
             if not self._closed:
                 self._replace_lost()
                 call_all(self._changed)
-
-    def __repr__(self) -> str:
-        state = "closed" if self._closed else f"{len(self._working)} working"
-        return f"<aiogpu.Pool {state}>"
 
     async def _choose(self) -> _Member[State]:
         await anyio.lowlevel.checkpoint()
@@ -108,7 +113,16 @@ class Pool(Generic[State]):
     async def _add(self, selector: Selector) -> None:
         gpu = await opening.open(selector)
         try:
-            self._working.append(_Member(gpu, await self._setup(gpu)))
+            call = self._setup(gpu)
+            if not inspect.isawaitable(call):
+                raise ArgumentError("a pool's `setup` must be an async function")
+            state = await call
+            # Taken for working, it would be reopened over and over, with no pause and no error.
+            try:
+                gpu.stream()
+            except ClosedError:
+                raise ClosedError("`setup` closed its device; leave that to the pool") from None
+            self._working.append(_Member(gpu, state))
         except BaseException as error:
             await _abandon(gpu, error)
             raise
@@ -205,7 +219,7 @@ def open_pool(
     chosen = list(selectors)
     if not chosen:
         raise ArgumentError("`selectors` is empty; a pool needs at least one device")
-    return _opened(setup, chosen)
+    return Block(_opened(setup, chosen), "aiogpu.open_pool(...)", "pool")
 
 
 @asynccontextmanager

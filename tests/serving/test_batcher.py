@@ -309,6 +309,7 @@ def test_asyncio_cancellation_before_the_batch_starts_drops_the_item():
         {"max_pending": 0},
         {"concurrency": True},
         {"key": 3},
+        {"key": anyio.sleep},
     ],
 )
 def test_bad_options(options):
@@ -328,3 +329,38 @@ async def test_one_launch_serves_a_batch_whatever_its_callers_streams_wait_for(g
         kernels.hold(stream)
         assert await together(batcher, range(64)) == list(range(100, 164))
     assert gpu.statistics().launches == 2
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_batch_that_is_cancelled_as_the_loop_ends_is_no_failure(backend, logs):
+    async def main():
+        async def fn(items):
+            async with anyio.create_task_group() as group:
+                group.start_soon(anyio.sleep_forever)
+                scope.cancel()
+
+        with anyio.CancelScope() as scope:
+            await aiogpu.Batcher(fn, max_size=2)(1)
+
+    anyio.run(main, backend=backend)
+    assert logs == []
+
+
+async def test_a_call_that_has_to_wait_does_not_look_through_every_key(monkeypatch):
+    fn, looks = Doubler(held=True), []
+    batcher = aiogpu.Batcher(fn, max_size=2, max_wait=3600, key=abs)
+    look = batcher._ready_group
+    async with anyio.create_task_group() as group:
+        callers = Callers(group, batcher)
+        await callers.add(0, 1)
+        monkeypatch.setattr(batcher, "_ready_group", lambda: looks.append(None) or look())
+        await callers.add(2, 3, 4)
+        assert not looks
+        await callers.add(-3)
+        assert fn.batches == [[0], [3, -3]]
+        group.cancel_scope.cancel()
+
+
+async def test_a_buffer_that_was_not_read_is_named_as_the_mistake(opencl_gpu):
+    with pytest.raises(aiogpu.ArgumentError, match=r"buffer\.read"):
+        await aiogpu.Batcher(opencl_gpu.array, max_size=2)(1)

@@ -312,3 +312,40 @@ async def test_device_work_that_a_stage_never_awaited_fails_its_item(gpu):
     with pytest.raises((aiogpu.BuildError, aiogpu.DependencyError)):
         async with aiogpu.pipeline([0], stage) as results:
             await anext(results)
+
+
+async def test_stages_have_the_priority_of_the_stream_around_them(opencl_gpu, vulkan_gpu):
+    buffers = [await gpu.empty(4, "i4") for gpu in (opencl_gpu, vulkan_gpu)]
+
+    async def stage(buffer):
+        return buffer.fill(1)._command.priority
+
+    async with opencl_gpu.stream(priority=5), aiogpu.pipeline(buffers, stage) as results:
+        assert [priority async for priority in results] == [5, 0]
+
+
+async def test_a_source_error_that_is_falsy_does_not_pass_for_the_end():
+    class NoFramesError(Exception):
+        def __len__(self):
+            return 0
+
+    def source():
+        yield 1
+        raise NoFramesError
+
+    async with aiogpu.pipeline(source(), same) as results:
+        assert await anext(results) == 1
+        with pytest.raises(NoFramesError):
+            await anext(results)
+
+
+async def test_use_without_async_with_is_explained():
+    block = aiogpu.pipeline([1], same)
+    advice = r"async with aiogpu\.pipeline"
+    with pytest.raises(aiogpu.ArgumentError, match=advice):
+        aiter(block)
+    with pytest.raises(aiogpu.ArgumentError, match=advice), block:
+        pass
+    async with block:
+        with pytest.raises(aiogpu.Error, match="entered once"):
+            await block.__aenter__()

@@ -160,3 +160,35 @@ async def test_bad_arguments():
             aiogpu.open_pool(Setup(), selectors)
     with pytest.raises(aiogpu.DeviceNotFoundError):
         await AsyncExitStack().enter_async_context(aiogpu.open_pool(Setup(), ["vulkan:99"]))
+
+
+async def test_a_setup_that_closes_its_device_is_refused():
+    async def setup(gpu):
+        await gpu.aclose()
+
+    with pytest.raises(aiogpu.ClosedError, match="`setup` closed"):
+        await AsyncExitStack().enter_async_context(aiogpu.open_pool(setup, BOTH[:1]))
+
+
+async def test_a_device_that_is_lost_again_during_setup_counts_as_a_failed_reopening(logs):
+    devices = []
+
+    async def setup(gpu):
+        devices.append(gpu)
+        if len(devices) > 1:
+            lose(gpu)
+
+    async with aiogpu.open_pool(setup, BOTH[:1]) as pool:
+        lose(devices[0])
+        with anyio.fail_after(60), pytest.raises(aiogpu.DeviceLostError, match="keeps trying"):
+            await pick(pool)
+
+
+async def test_mistakes_in_its_use_are_explained():
+    with pytest.raises(aiogpu.ArgumentError, match="async function"):
+        await AsyncExitStack().enter_async_context(aiogpu.open_pool(repr, BOTH[:1]))
+    with pytest.raises(aiogpu.ArgumentError, match=r"async with aiogpu\.open_pool"):
+        await aiogpu.open_pool(Setup(), BOTH[:1])
+    async with aiogpu.open_pool(Setup(), BOTH[:1]) as pool:
+        with pytest.raises(aiogpu.ArgumentError, match=r"async with pool\.acquire"):
+            await pool.acquire()
