@@ -137,10 +137,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         async with aiogpu.open(options.device) as gpu:
             return f"{gpu.info.name} ({gpu.backend})", await solve(gpu, start, options.replays)
 
-    device, histories = anyio.run(on_device)
+    try:
+        device, histories = anyio.run(on_device)
+    except aiogpu.DeviceNotFoundError as missing:
+        parser.error(str(missing))
     expected = {metal: solve_with_numpy(start, metal, options.replays) for metal in histories}
     error = np.abs(np.subtract(list(histories.values()), list(expected.values()))).max()
-    plot(histories, expected, f"Heat diffusion on {device}").savefig(options.output)
+    figure = plot(histories, expected, f"Heat diffusion on {device}")
+    try:
+        figure.savefig(options.output)
+    except (OSError, ValueError) as refusal:
+        parser.error(f"can't write {options.output}: {refusal}")
     print(f"{options.replays * STEPS:,} steps of each plate on {device}; wrote {options.output}")
     agrees = error <= TOLERANCE
     print(f"{'agrees with' if agrees else 'DIFFERS FROM'} NumPy: at most {error:.1e} °C apart")

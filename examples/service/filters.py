@@ -46,6 +46,11 @@ class Filters:
         await filters.apply("blur", np.zeros((1, 1, 4), "u1"))
         return filters
 
+    def largest(self) -> tuple[int, int]:
+        """The greatest width and height that one launch covers."""
+        across, down, _ = self.gpu.info.limits.max_groups
+        return across * GROUP[0], down * GROUP[1]
+
     async def apply(self, name: str, pixels: np.ndarray) -> np.ndarray:
         """Filters an RGBA image of shape (height, width, 4)."""
         height, width, _ = pixels.shape

@@ -56,6 +56,9 @@ class Service:
     async def _filter(self, name: str, data: bytes) -> bytes:
         pixels = await self._in_thread("decode", images.decode, data, self.settings.max_pixels)
         async with self.pool.acquire() as filters:
+            width, height = filters.largest()
+            if pixels.shape[1] > width or pixels.shape[0] > height:
+                raise HTTPException(413, f"the image is over {width:,} wide or {height:,} high")
             with self.metrics.seconds.labels("device").time():
                 pixels = await filters.apply(name, pixels)
             now = filters.gpu.statistics()

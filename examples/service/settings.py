@@ -1,5 +1,6 @@
 """The service's limits. They travel in the environment, which every worker process inherits."""
 
+import math
 import os
 from dataclasses import dataclass, fields
 from typing import Self
@@ -15,15 +16,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not value > 0:
-                raise ValueError(f"SERVICE_{name.upper()} must be positive, not {value}")
+            if not 0 < value < math.inf:
+                raise ValueError(f"SERVICE_{name.upper()} must be positive and finite, not {value}")
 
     @classmethod
     def from_environment(cls) -> Self:
         """SERVICE_DEADLINE sets `deadline`, and so on."""
-        values = {
-            field.name: type(field.default)(os.environ[variable])
-            for field in fields(cls)
-            if (variable := f"SERVICE_{field.name.upper()}") in os.environ
-        }
+        values = {}
+        for field in fields(cls):
+            variable = f"SERVICE_{field.name.upper()}"
+            try:
+                values[field.name] = type(field.default)(os.environ.get(variable, field.default))
+            except ValueError as error:
+                raise ValueError(f"{variable}: {error}") from None
         return cls(**values)

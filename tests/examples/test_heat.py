@@ -42,3 +42,13 @@ def test_a_wrong_kernel_is_noticed(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(heat, "GLSL", heat.GLSL.replace("4.0 *", "4.001 *"))
     assert heat.main(arguments("vulkan", tmp_path / "plot.png")) == 1
     assert "DIFFERS FROM NumPy" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "reason"),
+    [("vulkan:99", "plot.png", "no device matches"), ("vulkan", "no/plot.png", "can't write")],
+)
+def test_a_bad_option_is_explained(device, name, reason, tmp_path, capfd):
+    with pytest.raises(SystemExit):
+        heat.main(arguments(device, tmp_path / name))
+    assert reason in capfd.readouterr().err

@@ -145,6 +145,22 @@ async def test_bad_requests_are_refused_with_the_reason(serving):
         assert gpu.statistics().launches == 1
 
 
+async def test_a_side_too_long_for_one_launch_is_refused_or_filtered(serving):
+    async with serving() as (client, gpu, _):
+        across, down, _ = gpu.info.limits.max_groups
+        for shape, fits in [((1, 1_100_000), across > 70_000), ((600_000, 1), down > 70_000)]:
+            strip = images.encode(np.zeros(shape, "u1"))
+            response = await client.post("/filters/blur", content=strip)
+            assert response.status_code == (200 if fits else 413)
+
+
+@pytest.mark.parametrize("value", ["soon", "inf", "0"])
+def test_a_bad_setting_is_named(value, monkeypatch):
+    monkeypatch.setenv("SERVICE_DEADLINE", value)
+    with pytest.raises(ValueError, match="SERVICE_DEADLINE"):
+        Settings.from_environment()
+
+
 async def test_health_answers_while_an_image_is_decoded(serving, monkeypatch):
     entered, go_on, decode = threading.Event(), threading.Event(), images.decode
 
