@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from aiogpu._errors import BuildError
+from aiogpu._log import logger
 from aiogpu._runtime.device import Device
 from aiogpu._runtime.opening import open_devices
 from aiogpu._runtime.program import Program
@@ -23,6 +24,7 @@ from aiogpu._runtime.program import Program
 _CALL = "get_ipython().run_cell_magic('aiogpu', "
 _UNNAMED = "<source>"
 _ES_VERSION = re.compile(r"\s*#\s*version\s+\d+\s+es\b.*")
+_BRACED_NAME = re.compile(r"=\{([A-Za-z_]\w*)\}$")
 _RED, _PLAIN = "\x1b[31m", "\x1b[0m"
 
 
@@ -43,6 +45,15 @@ def _make_parser() -> _Parser:
     add("--options", default="", help='for the compiler, as in --options="-cl-mad-enable"')
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for the compiler")
     return parser
+
+
+def _words(line: str) -> list[str]:
+    words = shlex.split(line, comments=True)
+    # A compiler's options begin with a dash, so argparse would take them for its own.
+    while "--options" in words[:-1]:
+        at = words.index("--options")
+        words[at : at + 2] = [f"--options={words[at + 1]}"]
+    return words
 
 
 class _Magic:
@@ -66,12 +77,18 @@ class _Magic:
 
     def run(self, line: str, cell: str) -> "_CellBuild | _Skipped":
         try:
-            arguments = self.parser.parse_args(shlex.split(line, comments=True))
+            arguments = self.parser.parse_args(_words(line))
         except ValueError as error:
             self.parser.error(str(error))
         name = arguments.name
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
             self.parser.error(f"{name!r} can't be the name of a variable")
+        if type(self._shell.user_ns.get(name)) is Device:
+            self.parser.error(f"the program would replace the device {name!r}; use --device {name}")
+        for define in arguments.defines:
+            # IPython expands nothing on a line where one name is unknown, and does not say so.
+            if (left := _BRACED_NAME.search(define)) and left[1] not in self._shell.user_ns:
+                self.parser.error(f"-D {define}: there is no variable {left[1]!r}")
         device = self._device(arguments.device, arguments.only)
         if device is None:
             return _Skipped()
@@ -127,9 +144,11 @@ class _CellBuild:
         self._program = program
         self._name = name
         self._namespace = namespace
+        self._awaited = False
         self._changed(None)
 
     def __await__(self) -> Generator[Any, None, Program]:
+        self._awaited = True
         try:
             return (yield from self._program.__await__())
         except BuildError as error:
@@ -146,6 +165,10 @@ class _CellBuild:
             program._build.callbacks[self._changed] = None
         elif program.status == "done":
             self._namespace.update({self._name: program} if self._name else program.kernels)
+        elif program.status == "failed" and not self._awaited:
+            # The build takes this callback for a waiter, and so does not warn.
+            outcome = program._build.outcome
+            logger().warning("build failed", program="cell", error=str(outcome and outcome.error))
 
 
 class _Skipped:

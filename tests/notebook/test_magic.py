@@ -111,6 +111,8 @@ def test_among_several_devices_one_must_be_picked(notebook, backend):
         ("2fast", "can't be the name"),
         ("class", "can't be the name"),
         ("--device np", "'np' is none"),
+        ("gpu", "use --device gpu"),
+        ("-D N={unset}", "no variable 'unset'"),
         ("-D 'open", "No closing quotation"),
     ],
 )
@@ -125,6 +127,18 @@ def test_inside_another_magic_it_sets_the_variable_later(notebook, backend, oute
     notebook.ok(f"{outer}\n%%aiogpu later -DVALUE\n{SOURCES[backend]}")
     notebook.ok("await kernels.until(lambda: 'later' in globals())")
     assert result(notebook, f"later.{KERNEL[backend]}") == 1
+
+
+def test_inside_another_magic_a_failure_is_logged(notebook, backend):
+    started = notebook.run(f"%%time\n%%aiogpu never\n{SOURCES[backend]}")
+    ended = notebook.run("await kernels.until(lambda: not gpu._engine.building)")
+    assert "build failed" in started.stderr + ended.stderr
+    assert "VALUE" in started.stderr + ended.stderr
+
+
+def test_options_may_follow_a_space(notebook, backend):
+    notebook.ok(f"%%aiogpu mine --options -DVALUE=5\n{SOURCES[backend]}")
+    assert result(notebook, f"mine.{KERNEL[backend]}") == 5
 
 
 def test_the_extension_can_be_loaded_again(notebook, backend):
