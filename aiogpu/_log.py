@@ -1,13 +1,27 @@
 """Logging through structlog, quiet until the application configures it."""
 
+import contextlib
 import logging
 import sys
 from typing import Any
 
 import structlog
 
+
+class _Stderr:
+    """Takes the place of structlog's own default, which prints on stdout."""
+
+    def warning(self, message: str) -> None:
+        # A daemon may have no stderr, or a broken one. What was being reported must go on.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(message + "\n")
+            sys.stderr.flush()
+
+    error = exception = critical = warning
+
+
 _unconfigured = structlog.wrap_logger(
-    None,
+    _Stderr(),
     processors=[
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
@@ -23,10 +37,7 @@ def logger() -> Any:
     """The logger for one event. Ask each time: the application may configure structlog late."""
     if structlog.is_configured():
         return structlog.get_logger("aiogpu")
-    # structlog's own default prints every level, on stdout.
-    bound = _unconfigured.bind()
-    bound._logger = structlog.PrintLogger(sys.stderr)
-    return bound
+    return _unconfigured.bind()
 
 
 def caller_context() -> dict[str, Any]:
