@@ -1,7 +1,11 @@
 """Ranges that failed work was to write. They fail whatever reads them, until overwritten."""
 
+from collections.abc import Iterable
+
 from aiogpu._scheduling.ranges import Memory, Span
 from aiogpu._scheduling.work import Command, Failure
+
+Ranges = list[tuple[int, int, Failure]]
 
 
 class Faults:
@@ -16,11 +20,21 @@ class Faults:
             command.failure = self.met_by(command)
         self.mark(command)
 
+    def judge_again(self, commands: Iterable[Command]) -> None:
+        """For the commands that were judged last, in order, when some have failed since."""
+        # The memory's own faults are those after all of them, so they can't tell what each met.
+        so_far: dict[Memory, Ranges] = {}
+        for command in commands:
+            for span in command.op.inputs:
+                command.failure = command.failure or _find(so_far.get(span.memory, []), span)
+            for span in command.op.covers if command.failure is None else command.op.spoils:
+                so_far[span.memory] = _replace(so_far.get(span.memory, []), span, command.failure)
+            self.mark(command)
+
     def met_by(self, command: Command) -> Failure | None:
         for span in command.op.inputs:
-            for start, end, failure in span.memory.faults:
-                if start < span.end and span.start < end:
-                    return failure
+            if span.memory.faults and (failure := _find(span.memory.faults, span)):
+                return failure
         return None
 
     def mark(self, command: Command) -> None:
@@ -31,16 +45,27 @@ class Faults:
         memory = span.memory
         if failure is None and not memory.faults:
             return
-        faults = []
-        for start, end, old in memory.faults:
-            if start < span.start:
-                faults.append((start, min(end, span.start), old))
-            if end > span.end:
-                faults.append((max(start, span.end), end, old))
-        if failure is not None:
-            faults.append((span.start, span.end, failure))
-        memory.faults = faults
-        if faults:
+        memory.faults = _replace(memory.faults, span, failure)
+        if memory.faults:
             self.memories.add(memory)
         else:
             self.memories.discard(memory)
+
+
+def _find(faults: Ranges, span: Span) -> Failure | None:
+    for start, end, failure in faults:
+        if start < span.end and span.start < end:
+            return failure
+    return None
+
+
+def _replace(faults: Ranges, span: Span, failure: Failure | None) -> Ranges:
+    left = []
+    for start, end, old in faults:
+        if start < span.start:
+            left.append((start, min(end, span.start), old))
+        if end > span.end:
+            left.append((max(start, span.end), end, old))
+    if failure is not None:
+        left.append((span.start, span.end, failure))
+    return left

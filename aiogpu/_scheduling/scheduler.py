@@ -181,22 +181,11 @@ class Scheduler:
     def reject(self, batch: Batch, rejected: Sequence[Command], error: Error) -> None:
         """The driver refused these commands of the newest batch. Fails them and their readers."""
         first = batch.runnable.index(rejected[0])
-        for command in rejected:
-            # A part of a long command stands for that command.
-            owner = command.deps[0] if command.seq == 0 else command
+        # A part of a long command stands for that command.
+        owners = [command if command.seq else command.deps[0] for command in rejected]
+        for command, owner in zip(rejected, owners, strict=True):
             command.failure = owner.failure = Failure(error, owner)
-        spoiled = [command for command in rejected if command.seq]
-        spoiled += [command.deps[0] for command in rejected if not command.seq]
-        for command in sorted(batch.commands, key=_by_level):
-            inputs = command.op.inputs
-            for source in spoiled if command.failure is None else ():
-                if source.seq < command.seq and any(
-                    span.overlaps(other) for span in inputs for other in source.op.spoils
-                ):
-                    command.failure = source.failure
-                    spoiled.append(command)
-                    break
-            self.faults.mark(command)
+        self.faults.judge_again(sorted(batch.commands, key=_by_level))
         batch.runnable[first:] = [c for c in batch.runnable[first:] if c.failure is None]
 
     def submitted(self, batch: Batch) -> tuple[int, int]:

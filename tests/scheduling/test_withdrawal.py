@@ -98,3 +98,14 @@ def test_a_refused_command_fails_its_readers_in_the_same_batch_and_later():
     of_x, of_y = bench.queue(reads=[x]), bench.queue(reads=[y])
     assert bench.finish() == [of_x]
     assert {command.state for command in (refused, reader, of_y)} == {FAILED}
+
+
+def test_a_cure_in_the_batch_of_a_refused_command_holds_for_its_readers():
+    bench, x = Bench(), memory()
+    refused = bench.queue(writes=[x])
+    cure = bench.queue(writes=[part(x, 0, 50)], overwrites=True)
+    cured, beyond = bench.queue(reads=[part(x, 0, 50)]), bench.queue(reads=[part(x, 49, 51)])
+    batch = bench.take()
+    bench.reject(batch, [refused], Error("refused"))
+    assert batch.runnable == [cure, cured]
+    assert beyond.failure is refused.failure
