@@ -1,5 +1,6 @@
 """Orders the commands of a graph once, by the same rules as queued work."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Sequence
 
 from aiogpu._scheduling.hazards import track
@@ -13,23 +14,31 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     reads: dict[Span, None] = {}
     writes: dict[Span, None] = {}
     inputs: dict[Span, None] = {}
-    covers: dict[Memory, set[Span]] = {}
+    covers: dict[Span, None] = {}
+    covered: dict[Memory, list[int]] = {}  # where its covered ranges start and end, in turn
     spoils: dict[Span, None] = {}
     for op in dict.fromkeys(ops):
         reads.update(dict.fromkeys(op.reads))
         writes.update(dict.fromkeys(op.writes))
         for span in op.inputs:
-            earlier = covers.get(span.memory, ())
-            if not any(c.start <= span.start and span.end <= c.end for c in earlier):
+            edges = covered.get(span.memory, ())
+            index = bisect_right(edges, span.start)
+            if not index % 2 or edges[index] < span.end:
                 inputs[span] = None
         spoils.update(dict.fromkeys(op.spoils))
         for span in op.covers:
-            covers.setdefault(span.memory, set()).add(span)
+            covers[span] = None
+            _join(covered.setdefault(span.memory, []), span)
     only_read = [span for span in reads if span not in writes]
     whole = Op(name, None, only_read, writes, Cost(0.0), sum(op.launches for op in ops))
-    whole.inputs, whole.spoils = list(inputs), list(spoils)
-    whole.covers = [span for spans in covers.values() for span in spans]
+    whole.inputs, whole.spoils, whole.covers = list(inputs), list(spoils), list(covers)
     return whole
+
+
+def _join(edges: list[int], span: Span) -> None:
+    low, high = bisect_left(edges, span.start), bisect_right(edges, span.end)
+    # At an odd index, that end of the span falls in a range that is there already.
+    edges[low:high] = [span.start][low % 2 :] + [span.end][high % 2 :]
 
 
 def arrange(work: Iterable[tuple[Op, bytes]]) -> Generator[None, None, list[Command]]:
