@@ -32,7 +32,7 @@ async def close(engine: Engine, patience: float, wait: bool) -> None:
             await engine.loop.wait(freed)
     for first, failure in unseen:
         # A loss is in the log already, and closing is its cure.
-        if not isinstance(failure.error, DeviceLostError):
+        if not failure.is_loss:
             raise failure.error_of(engine.default, first)
 
 

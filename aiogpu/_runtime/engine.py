@@ -93,10 +93,19 @@ class Engine(Turns):
 
     def check(self) -> None:
         if self.stopped is not None:
+            self.mark_loss_seen()
             raise self.stopped()
         interrupts.guard()
         if self._running() is not self._token or self.forked or self._run is not None:
             self.check_loop()
+
+    def mark_loss_seen(self) -> None:
+        """The caller is being told of the loss, so its stream need not raise that again."""
+        if self.loss is not None and self._running() is self._token:
+            lane = self.current.get()
+            while lane.redirects and lane.parent is not None:
+                lane = lane.parent
+            self.loss.mark_seen(lane, self.scheduler.seq)
 
     def recorder(self) -> Recorder | None:
         lane: Lane | None = self.current.get()

@@ -10,7 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
+from aiogpu._errors import (
+    ArgumentError,
+    DeviceLostError,
+    Error,
+    NoSuchKernelError,
+    UnsupportedError,
+)
 from aiogpu._runtime.buffer import Buffer
 from aiogpu._runtime.calls import snapshot
 from aiogpu._runtime.engine import Engine, Recorder
@@ -141,7 +147,9 @@ class _Variant:
             if build is None or call.ready():
                 continue
             if error := build.error_of(call.name):
-                self.error, self._failure = error, build.failure_of(error)
+                self.error = error
+                if not isinstance(error, NoSuchKernelError):  # which is the replay's own fault
+                    self._failure = build.failure_of(error)
                 break
             build.needed += 1
 

@@ -217,8 +217,10 @@ class Job:
             error = WithdrawnError("a write to this buffer was cancelled part of the way")
         if error is not None and command.failure is None:
             command.failure = Failure(error, command)
-        if self._cancelled and command.failure is not None:
-            command.failure.seen.setdefault(command.lane.key, command.seq)
+        # Its caller gave up on its own failure, but may not know of one that it only met.
+        failure, place = command.failure, (command.lane.key, command.seq)
+        if self._cancelled and failure is not None and failure.origin == place:
+            failure.seen.setdefault(*place)
         for observer in engine.completion.observers:
             observer.transferred(command, self._started, perf_counter(), self._view.region.size)
         engine.scheduler.end_host(command)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Generator
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo
@@ -17,6 +17,7 @@ from aiogpu._runtime.jupyter import wake_on_signals
 from aiogpu._runtime.loop import current_loop, in_thread
 from aiogpu._runtime.sources import check_seconds
 
+_CURE = "write `async with aiogpu.open() as gpu`, or `gpu = await aiogpu.open()`"
 _open: weakref.WeakKeyDictionary[Device, None] = weakref.WeakKeyDictionary()
 _open_lock = threading.Lock()
 
@@ -79,6 +80,20 @@ class Opening:
 
     def __await__(self) -> Generator[Any, None, Device]:
         return self._open().__await__()
+
+    def __repr__(self) -> str:
+        return f"<aiogpu.open({self._selector!r}), to be awaited or entered by `async with`>"
+
+    if not TYPE_CHECKING:  # or a type checker would let these mistakes pass
+
+        def __getattr__(self, name):
+            raise AttributeError(f"no attribute {name!r}, as this is not a device yet; {_CURE}")
+
+        def __enter__(self):
+            raise ArgumentError(f"a plain `with` can't open a device; {_CURE}")
+
+        def __exit__(self, *error):
+            pass
 
     async def __aenter__(self) -> Device:
         if self._entered is not None:

@@ -75,6 +75,8 @@ class Build:
 
     def failure_of(self, error: Error) -> Failure:
         """One failure for each error, however many launches it reaches."""
+        if isinstance(error, NoSuchKernelError):
+            return Failure(error)  # made anew each time, so its id may have been another's
         if id(error) not in self._failures:
             self._failures[id(error)] = failure = Failure(error)
             failure.context = self._context
@@ -116,6 +118,8 @@ class Build:
                 raise error
             failure = self.failure_of(error)
             failure.seen_until = engine.scheduler.seq
+            if failure.is_loss:
+                engine.mark_loss_seen()
             raise failure.first().with_traceback(None)
 
     def withdraw(self) -> bool:

@@ -170,20 +170,25 @@ class _After:
             command.dependants += 1
             self._undo.append(lambda: setattr(command, "dependants", command.dependants - 1))
         task._engine.wake()
-        self._watch(
-            command.more().callbacks,
-            lambda: (task.done(), task._failure() if task.done() else None),
-        )
+
+        def state() -> tuple[bool, Failure | None]:
+            ended = task.done()
+            return ended, self._adopt(task._failure(), task._engine) if ended else None
+
+        self._watch(command.more().callbacks, state)
 
     def _watch_build(self, build: Build, kernel: str | None) -> None:
         def state() -> tuple[bool, Failure | None]:
             error = build.error_of(kernel)
             ended = build.outcome is not None or kernel in build.loaded_plans
-            return ended, build.failure_of(error) if error else None
+            return ended, self._adopt(build.failure_of(error), build.engine) if error else None
 
         build.needed += 1
         self._undo.append(lambda: setattr(build, "needed", build.needed - 1))
         self._watch(build.callbacks, state)
+
+    def _adopt(self, failure: Failure | None, source: Engine) -> Failure | None:
+        return failure if failure is None or source is self._engine else failure.elsewhere()
 
     def _watch(
         self, callbacks: Callbacks, state: Callable[[], tuple[bool, Failure | None]]
@@ -223,6 +228,8 @@ class _After:
                 self._engine.start(self._end_later())
             else:
                 self._engine.scheduler.end_marker(self.marker)
+                if self._engine.scheduler.lifts:  # writes that were left behind by a withdrawal
+                    self._engine.wake()
 
     def _end_later(self) -> Any:
         self._engine.scheduler.end_marker(self.marker)

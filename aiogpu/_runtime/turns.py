@@ -48,6 +48,7 @@ class Turns:
         self.chores: deque[Iterator[None]] = deque()  # long work on the loop, done in slices
         self.on_stop: Callbacks = {}  # called with the error when the device closes or is lost
         self.stopped: Callable[[], Error] | None = None  # makes that error
+        self.loss: Failure | None = None  # of the work that was unfinished when it was lost
         self.max_queued = max_queued
         self.forked = False
         self._commands = self.scheduler.ledger.commands
@@ -207,9 +208,9 @@ class Turns:
             return fresh
 
         self.stop(again)
-        self.fail_all(error)
+        self.loss = self.fail_all(error)
 
-    def fail_all(self, error: Error) -> None:
+    def fail_all(self, error: Error) -> Failure:
         self.backend.garbage.held = not self.driver.stopped.is_set()
         failure = Failure(error)
         failure.logged = True
@@ -224,6 +225,7 @@ class Turns:
             command.failure = failure
         self.completion.flights.clear()
         scheduler.end(commands)
+        return failure
 
     def stop(self, error: Callable[[], Error] | None = None) -> None:
         """From now on nothing is queued, submitted or allocated."""

@@ -84,10 +84,11 @@ class Op:
 class Failure:
     """A first error, shared by all the work that fails because of it."""
 
-    __slots__ = ("_raised", "context", "error", "logged", "origin", "seen", "seen_until")
+    __slots__ = ("_raised", "context", "error", "is_loss", "logged", "origin", "seen", "seen_until")
 
     def __init__(self, error: Error, command: Command | None = None) -> None:
         self.error = _bare(error)
+        self.is_loss = isinstance(error, DeviceLostError)  # of the device whose work it fails
         self._raised: Callable[[], Error | None] = lambda: None
         self.origin = (command.lane.key, command.seq) if command else None
         self.context = command.extra.context if command and command.extra else None
@@ -95,6 +96,13 @@ class Failure:
         self.seen: dict[object, int] = {}
         self.seen_until = 0
         self.logged = False
+
+    def elsewhere(self) -> Failure:
+        """The same for another device, which is not lost with this one and has its own numbers."""
+        twin = Failure(self.error)
+        twin.is_loss, twin._raised = False, self.first
+        twin.origin, twin.context, twin.seen = self.origin, self.context, self.seen
+        return twin
 
     def first(self) -> Error:
         """The error to raise: the same object for as long as anybody holds it.
@@ -108,7 +116,7 @@ class Failure:
     def error_of(self, lane: Lane, seq: int) -> Error:
         """What the command at this place raises."""
         first = self.first()
-        if self.origin == (lane.key, seq) or isinstance(first, DeviceLostError):
+        if self.origin == (lane.key, seq) or self.is_loss:
             return first.with_traceback(None)
         error: Error
         if isinstance(first, BuildError):

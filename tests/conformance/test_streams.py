@@ -269,6 +269,25 @@ async def test_a_withdrawn_transfer_does_not_start_when_its_gate_is_given_up(gpu
     assert await holds(x, 0)
 
 
+@both_sizes
+async def test_a_write_goes_on_when_a_gate_that_held_nothing_else_opens(gpu, n):
+    (x, copy), y = await buffers(gpu, 2), await gpu.zeros(n, "i4")
+    async with GatedStreams(gpu) as beside:
+        with contextlib.suppress(Abort):
+            async with gpu.stream() as stream:
+                gate = kernels.hold(stream)
+                needed = x.fill(1)
+                needy = await beside.queue(lambda: copy.copy_from(x))
+                await y.write(np.ones(n, "i4"))
+                await y[:1].write([2])
+                raise Abort
+        assert needy.withdraw() and needed.withdraw()
+    await kernels.until(lambda: not gpu._engine._scheduled)
+    gate.open()
+    await kernels.until(lambda: not gpu.statistics().queued)
+    assert (await y[:2].read()).tolist() == [2, 1]
+
+
 async def test_after_holds_later_work_and_what_needs_its_buffers(gpu):
     x, y, z = await buffers(gpu, 3)
     first, second, opened = aiogpu.Gate(), aiogpu.Gate(), aiogpu.Gate()
