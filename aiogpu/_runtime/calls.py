@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from aiogpu._scheduling.work import NOTHING, Command, Cost, Op
 
 if TYPE_CHECKING:
     from aiogpu._runtime.engine import Engine, Recorder
+    from aiogpu._runtime.pool import Lease
     from aiogpu._runtime.program import Build
 
 
@@ -79,6 +80,20 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: snapshot(item) for key, item in value.items()}
     return value
+
+
+def take_leases(arguments: Iterable[Any]) -> list[Lease]:
+    """Makes snapshots stop keeping their memory alive. Whoever uses them later must see to that.
+
+    Only memory without a lease counts as on its way back, which an allocation can wait for.
+    """
+    leases = []
+    for argument in arguments:
+        value = argument.value if type(argument) is Slot else argument
+        if hasattr(value, "_view_on"):
+            leases.append(value._lease)
+            value._lease = None
+    return leases
 
 
 def record(engine: Engine, recorder: Recorder, call: Call) -> Task:

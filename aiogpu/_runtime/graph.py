@@ -18,8 +18,9 @@ from aiogpu._errors import (
     UnsupportedError,
 )
 from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.calls import snapshot
+from aiogpu._runtime.calls import snapshot, take_leases
 from aiogpu._runtime.engine import Engine, Recorder
+from aiogpu._runtime.pool import Lease
 from aiogpu._runtime.script import Script, form_of
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.ledger import Lane
@@ -45,6 +46,7 @@ class Graph:
         self._recorder: Recorder | None = None
         self._token: Token[Lane] | None = None
         self._script: Script | None = None  # set once it is recorded
+        self._leases: set[Lease] = set()
         self._variants: dict[object, _Variant] = {}  # least recently used first
 
     @property
@@ -94,6 +96,7 @@ class Graph:
         if kind is not None or script is None:
             return
         self._script = script
+        self._leases, script.leases = script.leases, set()
         if all(call.ready() for call in script.samples.values()) and self._engine.stopped is None:
             self._variants[()] = _Variant(self._engine, script, {}, self._native)
 
@@ -125,6 +128,9 @@ class _Variant:
         # While a kernel is building, what it touches is a guess, good for one replay.
         self.exact = not builds
         self._op = combine("graph", [*ops, *(build.guess_globals() for build in builds)])
+        # Recording names the memory to the driver, even if no replay is left by then.
+        engine.scheduler.retain(self._op)
+        take_leases(bindings.values())
         self._await_builds(bindings)
 
     def queue(self, lane: Lane) -> Task:
@@ -173,6 +179,7 @@ class _Variant:
             raise
         except Error as error:
             self.error = error
+        engine.scheduler.release(self._op)
         waiting, self._waiting = self._waiting or [], None
         for command in waiting:
             if command.state == PENDING:

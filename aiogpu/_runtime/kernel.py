@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiogpu._runtime.calls import Call, record, refuse_slots
+from aiogpu._runtime.calls import Call, record, refuse_slots, take_leases
 from aiogpu._runtime.geometry import Size, shape_of
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.work import Op
@@ -79,5 +79,6 @@ class Kernel:
             return record(engine, recorder, call)
         refuse_slots(call.arguments)
         command = engine.queue(call.guess(engine, {}), b"", engine.lane(name), held=True)
+        take_leases(call.arguments)  # the command has their memory now
         build.defer(command, call)
         return Task(engine, command)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.calls import Call, Slot
+from aiogpu._runtime.calls import Call, Slot, take_leases
 from aiogpu._runtime.geometry import Local
+from aiogpu._runtime.pool import Lease
 from aiogpu._scheduling.work import Op
 
 
@@ -18,12 +19,14 @@ class Script:
         # to, the rest touch the same memory as it does, and take or refuse the same bindings.
         self.samples: dict[object, Call] = {}
         self.slots: dict[str, dict[object, Any]] = {}  # a recorded value of each `form_of`
+        self.leases: set[Lease] = set()  # on its buffers, until the graph takes them over
         self._as_recorded: dict[Call, tuple[Op, bytes]] = {}
 
     def add(self, call: Call) -> None:
         if call.ready():
             self.resolve(call, {})  # bad arguments raise now
         self.calls.append(call)
+        self.leases.update(take_leases(call.arguments))
         self.samples.setdefault((call.site, *map(_place_of, call.arguments)), call)
         for slot in call.arguments:
             if type(slot) is Slot:

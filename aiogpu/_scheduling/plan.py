@@ -17,7 +17,9 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     covers: dict[Span, None] = {}
     covered: dict[Memory, list[int]] = {}  # where its covered ranges start and end, in turn
     spoils: dict[Span, None] = {}
+    memories: dict[Memory, None] = {}  # those of empty views too, which the driver is given
     for op in dict.fromkeys(ops):
+        memories.update(dict.fromkeys(op.memories))
         reads.update(dict.fromkeys(op.reads))
         writes.update(dict.fromkeys(op.writes))
         for span in op.inputs:
@@ -32,6 +34,7 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     only_read = [span for span in reads if span not in writes]
     whole = Op(name, None, only_read, writes, Cost(0.0), sum(op.launches for op in ops))
     whole.inputs, whole.spoils, whole.covers = list(inputs), list(spoils), list(covers)
+    whole.memories = list(memories)
     return whole
 
 

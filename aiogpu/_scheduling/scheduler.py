@@ -33,6 +33,7 @@ from aiogpu._scheduling.work import (
     WITHDRAWN,
     Command,
     Failure,
+    Op,
 )
 
 _by_level = attrgetter("level")
@@ -150,6 +151,17 @@ class Scheduler:
             memory.dropped = True
         else:
             self._free(memory)
+
+    def retain(self, op: Op) -> None:
+        """Keeps the operation's memory from being freed, as a command would, until `release`."""
+        for memory in op.memories:
+            memory.users += 1
+
+    def release(self, op: Op) -> None:
+        for memory in op.memories:
+            memory.users -= 1
+            if not memory.users:
+                self._free(memory) if memory.dropped else memory.forget()
 
     def take(self) -> Batch | None:
         """The next batch, if any work is ready and the window has room."""

@@ -183,3 +183,52 @@ async def test_the_pool_gives_way_at_the_limit(limited):
         buffer = await limited.empty(size, "u1")
         assert in_use(limited) + limited.statistics().bytes_pooled <= 4 * MIB
         buffer.release()
+
+
+@one_loop
+@pytest.mark.parametrize("user", ["launch", "rebound replay", "dropped graph"])
+@pytest.mark.parametrize("building", [True, False], ids=["building", "built"])
+async def test_memory_is_on_its_way_back_before_its_work_is_prepared(limited, user, building):
+    ones, y = np.ones(3 * MIB // 8, "f4"), await limited.zeros(64, "f4")
+    axpy = await kernels.kernel(limited, "axpy")
+    x, other = await limited.array(ones), await limited.array(2 * ones)
+    axpy = kernels.unbuilt(limited, "axpy") if building else axpy
+    if user == "launch":
+        axpy(64, other, y, 1, 64)
+    else:
+        with limited.record() as graph:
+            axpy(64, aiogpu.Slot("x", x if user == "rebound replay" else other), y, 1, 64)
+        graph.replay(**({"x": other} if user == "rebound replay" else {}))
+        if user == "dropped graph":
+            del graph
+    other.release()
+    await (await limited.empty(ones.size, "f4")).fill(9)
+    assert await holds(y, 2)
+
+
+@one_loop
+async def test_a_withdrawn_replay_keeps_its_memory_until_it_is_recorded(limited):
+    y, other = [await limited.zeros(3 * MIB // 8, "i4") for _ in range(2)]
+    with limited.record() as graph:
+        kernels.unbuilt(limited, "add")(64, aiogpu.Slot("y", y), 1, 64)
+    assert graph.replay(y=other).withdraw()
+    other.release()
+    assert in_use(limited) == 2 * y.nbytes
+    larger = await limited.empty(2 * MIB, "u1")
+    assert in_use(limited) == y.nbytes + larger.nbytes
+
+
+@one_loop
+@pytest.mark.parametrize("size", [0, 64])
+async def test_a_replay_keeps_the_memory_of_an_empty_view(gpu, size):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(0, "i4")
+    with gpu.record() as graph:
+        add(64, aiogpu.Slot("y", y), 1, 0)
+    other = await gpu.empty(size, "i4")
+    async with GatedStreams(gpu) as beside:
+        await beside.queue(lambda: graph.replay(y=other[:0]))
+        await settle(gpu)
+        pooled = gpu.statistics().bytes_pooled
+        other.release()
+        assert gpu.statistics().bytes_pooled == pooled
+    assert gpu.statistics().bytes_pooled > pooled
