@@ -226,7 +226,9 @@ class Pool:
         step = 1 << (size - 1).bit_length() >> 4
         if step < self._least:
             step = self._least
-        return min(-(-size // step) * step or step, self._largest)
+        capacity = -(-size // step) * step or step
+        # A size over the device's limit must not fall into the class of the largest blocks.
+        return capacity if capacity <= self._largest else max(size, self._largest)
 
     async def _wait(self, callbacks: Callbacks) -> None:
         await self.engine.wait_for(callbacks)

@@ -105,6 +105,14 @@ async def test_neighbours_do_not_overlap(gpu):
 
 
 @one_loop
+async def test_too_large_a_buffer_does_not_get_the_largest_pooled_block(gpu):
+    gpu._engine.pool._largest = MIB  # the real limit is too much to allocate in a test
+    (await gpu.empty(MIB, "u1")).release()
+    with pytest.raises(aiogpu.OutOfMemoryError, match="max_buffer_size"):
+        await gpu.empty(2 * MIB, "u1")
+
+
+@one_loop
 async def test_too_large_a_buffer_names_the_limit(gpu):
     for make in (gpu.empty, gpu.zeros, gpu.pinned):
         for shape in (gpu.info.limits.max_buffer_size + 1, 2**70, (2**40, 2**40)):
