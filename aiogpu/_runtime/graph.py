@@ -20,6 +20,7 @@ from aiogpu._errors import (
 from aiogpu._runtime.buffer import Buffer
 from aiogpu._runtime.calls import snapshot, take_leases
 from aiogpu._runtime.engine import Engine, Recorder
+from aiogpu._runtime.hosts import as_array
 from aiogpu._runtime.pool import Lease
 from aiogpu._runtime.script import Script, form_of
 from aiogpu._runtime.task import Task
@@ -65,7 +66,7 @@ class Graph:
         key = tuple([_key(script, name, slots[name]) for name in sorted(slots)]) if slots else ()
         variant = self._variants.pop(key, None)
         if variant is None or variant.error is not None:
-            bindings = {name: snapshot(value) for name, value in slots.items()}
+            bindings = {name: snapshot(_plain(value)) for name, value in slots.items()}
             variant = _Variant(engine, script, bindings, self._native)
         if variant.exact:
             self._variants[key] = variant
@@ -215,12 +216,19 @@ def _key(script: Script, name: str, value: Any) -> object:
     return name, _identity(value)
 
 
+def _plain(value: Any) -> Any:
+    """Another library's tensor as NumPy's: it may change later, and its `repr` may be rounded."""
+    known = isinstance(value, Buffer | np.ndarray | np.generic)
+    return as_array(value) if not known and hasattr(value, "__array__") else value
+
+
 def _identity(value: Any) -> object:
     """Equal only for values that a kernel can't tell apart."""
     if isinstance(value, Buffer):
         view = value._view()
         return view.block, view.block.generation, view.start, view.end, view.dtype, view.readonly
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "__array__"):
+        value = _plain(value)
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, list | tuple):
         return tuple([_identity(item) for item in value])

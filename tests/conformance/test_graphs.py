@@ -182,6 +182,27 @@ async def test_slot_values_that_are_equal_but_not_alike(gpu, record):
         assert await holds(out, number)
 
 
+@one_loop
+async def test_a_slot_takes_the_value_that_a_tensor_has_at_the_call(gpu):
+    class Tensor:
+        value = 0.0
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(self.value, "f4")
+
+        def __repr__(self):
+            return f"tensor({self.value:.1f})"
+
+    out, tensor = await gpu.empty(1, "f4"), Tensor()
+    with gpu.record() as graph:
+        out.fill(Slot("value", 0.0))
+    for number in (1 / 64, 1 / 128):
+        tensor.value = number
+        graph.replay(value=tensor)
+        tensor.value = 9
+        assert await holds(out, number)
+
+
 async def test_dependencies_are_worked_out_anew_for_a_rebound_buffer(gpu, record, y):
     first, second, third = [await gpu.zeros(64, "i4") for _ in range(3)]
     with record() as graph:
