@@ -6,8 +6,6 @@ import threading
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-import anyio
-import anyio.lowlevel
 import numpy as np
 
 from aiogpu._backends.seam import Allocation, Region
@@ -103,13 +101,15 @@ class Job:
     async def set_aside_if_held(self) -> bool:
         """A write behind a gate can't wait for it: its caller may be the one to open the gate."""
         engine, command = self._engine, self._command
+        if command.holds < 2 or command.state != PENDING:
+            return False
+        # No cancel scope: an older anyio loses an asyncio cancellation that meets its deadline.
+        enough: Callbacks = {}
         patience = _HELD_SECONDS if self._view.region.size > SMALL else 0
-        while command.holds > 1 and command.state == PENDING:
-            with anyio.move_on_after(patience):
-                await engine.wait(command)
-            if command.holds > 1 and command.state == PENDING:
-                break
-        else:
+        engine.loop.later(patience, lambda: call_all(enough))
+        command.when_ended(lambda _: call_all(enough))
+        await engine.loop.wait(enough)
+        if command.holds < 2 or command.state != PENDING:
             return False
         source = self._pieces.array
         assert source is not None

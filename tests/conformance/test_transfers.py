@@ -1,6 +1,7 @@
 """Moving arrays to the device and back, by each of the ways that they are staged."""
 
 import array
+import asyncio
 import gc
 
 import anyio
@@ -13,7 +14,7 @@ from aiogpu._runtime.driver import STAGING_BYTES
 from aiogpu._runtime.jobs import PIECE
 from aiogpu._runtime.staging import SMALL as STAGED_BYTES
 from tests import kernels
-from tests.conformance.core import GatedStreams, both_sizes, holds, one_loop, settle
+from tests.conformance.core import LARGE, GatedStreams, both_sizes, holds, one_loop, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -189,6 +190,21 @@ async def test_a_write_behind_a_gate_returns_and_keeps_its_place(gpu, n):
     assert await holds(before, 0)
     assert await holds(buffer[:1], 2)
     assert await holds(buffer[1:], 1)
+
+
+@one_loop
+@pytest.mark.parametrize("turns", range(1, 6))
+async def test_a_held_write_loses_no_cancellation_as_its_patience_ends(gpu, turns, monkeypatch):
+    monkeypatch.setattr("aiogpu._runtime.jobs._HELD_SECONDS", 0)
+    buffer = await gpu.zeros(LARGE, "i4")
+    async with GatedStreams(gpu) as beside:
+        await beside.queue(lambda: buffer.fill(1))
+        task = asyncio.create_task(buffer.write(np.ones(LARGE, "i4")))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        in_time = task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled() == in_time
 
 
 @both_sizes
