@@ -156,6 +156,7 @@ class Job:
         if self._awaited:
             return
         command.state = RUNNING
+        command.more().kept = not self._down  # like a small upload, it doesn't end a stream's tail
         self._ring.busy += 1
         command.failure = command.failure or engine.scheduler.faults.met_by(command)
         self._started = perf_counter()

@@ -210,6 +210,21 @@ async def test_uploads_that_have_returned_are_never_withdrawn(gpu, n):
         assert await holds(buffer, value)
 
 
+@one_loop
+@both_sizes
+async def test_an_upload_that_has_run_does_not_end_the_tail(gpu, n):
+    x = await gpu.zeros(1, "i4")
+    with contextlib.suppress(Abort):
+        async with gpu.stream() as stream:
+            kernels.hold(stream)
+            task = x.fill(1)
+            ones = await gpu.array(np.ones(n, "i4"))
+            await settle(gpu)
+            raise Abort
+    assert task.status == "withdrawn"
+    assert await holds(ones, 1)
+
+
 @both_sizes
 async def test_a_tail_is_withdrawn_from_between_its_writes(gpu, n):
     source, total = await gpu.zeros(n, "i4"), await gpu.zeros(n, "i4")
