@@ -38,7 +38,9 @@ class Notebook:
         """Runs the cell. True if the signal came, at that entry of that function."""
         self.entries, self.target, self.sent = Counter(), target, False
         task = self.loop.create_task(self._then_wait(cell))
-        sys.settrace(self._enter)
+        # Held here too: Python 3.11 goes on to call it after a destructor's entry has unset it.
+        enter = self._enter
+        sys.settrace(enter)
         try:
             self.loop.run_until_complete(task)
         except KeyboardInterrupt:
