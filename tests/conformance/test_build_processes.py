@@ -40,7 +40,8 @@ def start(selector, tmp_path):
     started = []
 
     def start(source, *, script=SCRIPT, arguments=None, **environment):
-        (tmp_path / "script.py").write_text(script)
+        path = tmp_path / f"script{len(started)}.py"  # an earlier process may be reading its own
+        path.write_text(script)
         (tmp_path / "tmp é").mkdir(exist_ok=True)
         environment |= {
             "SELECTOR": selector,
@@ -51,7 +52,7 @@ def start(selector, tmp_path):
         }
         started.append(
             subprocess.Popen(
-                [sys.executable, "-W", "error::ResourceWarning", *(arguments or ["script.py"])],
+                [sys.executable, "-W", "error::ResourceWarning", *(arguments or [path.name])],
                 cwd=tmp_path,
                 env=os.environ | environment,
                 stdin=subprocess.PIPE,
