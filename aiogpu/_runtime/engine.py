@@ -102,10 +102,7 @@ class Engine(Turns):
     def mark_loss_seen(self) -> None:
         """The caller is being told of the loss, so its stream need not raise that again."""
         if self.loss is not None and self._running() is self._token:
-            lane = self.current.get()
-            while lane.redirects and lane.parent is not None:
-                lane = lane.parent
-            self.loss.mark_seen(lane, self.scheduler.seq)
+            self.loss.mark_seen(self.current.get().nearest_open(), self.scheduler.seq)
 
     def recorder(self) -> Recorder | None:
         lane: Lane | None = self.current.get()
@@ -123,14 +120,14 @@ class Engine(Turns):
         """The caller's stream, for something that a graph can't record."""
         self.check()
         lane = self.current.get()
-        if lane.redirects and self.recorder() is not None:
+        if not lane.redirects:
+            return lane
+        if self.recorder() is not None:
             raise Error(
                 f"{what} can't be recorded in a graph, which takes only launches, fills and "
                 "copies. Move it out of the `with gpu.record()` block"
             )
-        while lane.redirects and lane.parent is not None:
-            lane = lane.parent
-        return lane
+        return lane.nearest_open()
 
     # Queueing
 

@@ -68,6 +68,13 @@ class Lane(Ledger):
         self.failures: dict[Failure, tuple[int, int]] = {}
         self.context: Context | None = None  # of whoever opened it, for the log
 
+    def nearest_open(self) -> Lane:
+        """Where work that is queued on it goes."""
+        lane = self
+        while lane.redirects and lane.parent is not None:
+            lane = lane.parent
+        return lane
+
     def unseen(self) -> list[tuple[int, Failure]]:
         """Its unseen failures, earliest first, each with the first command that it reached."""
         for failure, (_, last) in list(self.failures.items()):
