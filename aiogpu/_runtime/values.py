@@ -76,7 +76,8 @@ def is_padded(element: Type) -> bool:
 
 def dtype_for(element: Type) -> str:
     """What to call the dtype of a buffer of these, whose own name may be a typedef's."""
-    return str(np.dtype(_numbers(element)[1].dtype or "V"))
+    code = _numbers(element)[1].dtype
+    return str(np.dtype(code)) if code else f"records of {element.size} bytes"
 
 
 def _numbers(element: Type) -> tuple[int, Type]:

@@ -155,6 +155,13 @@ async def test_a_matrix_needs_its_columns_padded(gpu):
     assert_array_equal((await y.read())[..., :3], [2 * np.eye(3)] * 4)
 
 
+async def test_a_wrong_record_for_rows_of_structs_is_told_their_size(gpu):
+    declaration = "struct S { int a; int b; }; layout(binding = 0) buffer Y { S y[][2]; };"
+    main = await gpu.build(shader(declaration, "y[0][1].b = 1;")).main
+    with pytest.raises(aiogpu.ArgumentError, match="to records of 16 bytes"):
+        main(1, await gpu.zeros(4, [("a", "i4")]))
+
+
 async def test_padded_and_scalar_layouts(gpu):
     for layout, width in (("std430", 4), ("scalar", 3)):
         declaration = f"layout(binding = 0, {layout}) buffer Y {{ vec3 y[]; }};"
