@@ -3,8 +3,10 @@
 AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than each backend's best.
 """
 
+import importlib.util
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -30,7 +32,16 @@ LOOPS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-absent",
+        action="store_true",
+        help="skip the tests that need an absent extra or tool, in place of failing them",
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*names): Python modules or programs that it needs")
     # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
@@ -38,6 +49,13 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="aiogpu-tests-", ignore_cleanup_errors=True)
         os.environ["AIOGPU_CACHE_DIR"] = cache.name
         config.add_cleanup(cache.cleanup)
+
+
+def pytest_runtest_setup(item):
+    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
+        if not (shutil.which(name) or importlib.util.find_spec(name)):
+            stop = pytest.skip if item.config.getoption("--skip-absent") else pytest.fail
+            stop(f"needs {name}, which is not installed")
 
 
 @pytest.fixture(params=LOOPS)
