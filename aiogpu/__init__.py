@@ -28,6 +28,7 @@ from aiogpu._runtime.stream import Gate, Stream
 from aiogpu._runtime.task import Task
 from aiogpu._runtime.trace import Trace
 from aiogpu._serving.batcher import Batcher
+from aiogpu._serving.order import in_order
 from aiogpu._serving.pipeline import pipeline
 from aiogpu._serving.pool import Pool, open_pool
 
@@ -64,6 +65,7 @@ __all__ = [
     "UnsupportedError",
     "WithdrawnError",
     "devices",
+    "in_order",
     "open",
     "open_pool",
     "pipeline",

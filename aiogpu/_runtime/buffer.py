@@ -14,6 +14,7 @@ from aiogpu._errors import ArgumentError, ClosedError
 from aiogpu._runtime import display, hosts
 from aiogpu._runtime.calls import Call, record, refuse_slots
 from aiogpu._runtime.pool import Lease, View
+from aiogpu._runtime.stage import in_turn
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.work import Cost, Op
 
@@ -198,10 +199,10 @@ async def allocate(engine: Engine, shape: Any, dtype: Any) -> Buffer:
     sizes = (shape,) if type(shape) is int and shape >= 0 else hosts.check_shape(shape)
     checked = hosts.check_dtype(dtype)
     size = math.prod(sizes) * checked.itemsize
-    lease = engine.pool.take(size) or await engine.pool.obtain(size)
+    lease = engine.pool.take(size) or await in_turn(engine.pool.obtain(size))
     buffer = Buffer(engine, lease, lease.block.view(0, size, checked), sizes)
     if engine.must_yield():
-        await anyio.lowlevel.checkpoint()
+        await in_turn(anyio.lowlevel.checkpoint())
         engine.check()
     return buffer
 
@@ -212,7 +213,7 @@ def fill_op(engine: Engine, view: View, pattern: bytes) -> Op:
     if len(pattern) > _MAX_FILL_PATTERN:
         raise ArgumentError(f"fill takes records of up to {_MAX_FILL_PATTERN} bytes; use `write`")
     step, weight = engine.backend.fill(view.region, pattern) if view.region.size else (None, 0)
-    op = Op("fill", step, (), (view,), _cost(engine, "fill", view), overwrites=True)
+    op = Op("fill", step, (), (view,), _cost(engine, "fill", view), 0, True, "fill")
     op.weight = weight
     return op
 
@@ -247,7 +248,7 @@ def _copy(arguments: Sequence[Any]) -> tuple[Op, bytes]:
         raise ArgumentError("the source and target of a copy overlap; copy through a third buffer")
     step = engine.backend.copy(source.region, target.region) if target.region.size else None
     cost = _cost(engine, "copy", target)
-    return Op("copy", step, (source,), (target,), cost, overwrites=True), b""
+    return Op("copy", step, (source,), (target,), cost, overwrites=True, kind="copy"), b""
 
 
 def _cost(engine: Engine, kind: str, view: View) -> Cost:

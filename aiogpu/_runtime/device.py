@@ -26,6 +26,7 @@ from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.graph import Graph
 from aiogpu._runtime.pool import Lease
 from aiogpu._runtime.program import Build, Module, Program
+from aiogpu._runtime.stage import in_turn
 from aiogpu._runtime.stream import Stream
 from aiogpu._runtime.task import Task
 from aiogpu._runtime.trace import Trace
@@ -164,9 +165,9 @@ class Device:
         engine.check()
         sizes, checked = hosts.check_shape(shape), hosts.check_dtype(dtype)
         size = math.prod(sizes) * checked.itemsize
-        await anyio.lowlevel.checkpoint()
+        await in_turn(anyio.lowlevel.checkpoint())
         engine.check()
-        lease = await engine.pinned.obtain(size)
+        lease = await in_turn(engine.pinned.obtain(size))
         return np.asarray(_PinnedMemory(engine, lease)).view(checked).reshape(sizes)
 
     def stream(self, priority: int = 0) -> Stream:

@@ -12,7 +12,7 @@ import anyio.lowlevel
 
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._errors import Error, OverloadedError
-from aiogpu._runtime import interrupts
+from aiogpu._runtime import interrupts, stage
 from aiogpu._runtime.completion import Observer
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
@@ -33,6 +33,7 @@ _FEW = 8  # commands of a lone request
 _LONE_AWAITS = 8  # of those, that may end in one turn without suspending their caller
 _PACE = 64  # awaits in a row that one task may pass without suspending
 _new = object.__new__
+_current_stage = stage.current.get
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -67,6 +68,7 @@ class Engine(Turns):
         self.nowhere = Span(Memory(1, FILLED), 0, 1)  # stands for all empty buffers
         # Of pinned arrays, which must not refer to us: the collector can't see through an array.
         self.pins: dict[int, Lease] = {}
+        self.gated = 0  # streams' waits for gates
         self.building = self.builds = self.cache_hits = 0
         self._streak = self._paces = 0
         _engines.add(self)
@@ -136,6 +138,8 @@ class Engine(Turns):
         lane, run = self.current.get(), self._run
         if self._running() is not self._token:
             return None
+        if (item := _current_stage()) is not None and not lane.redirects:
+            item.queues(op)
         if run is None or lane is not run.lane:
             if lane.redirects or len(self._commands) >= self._quick_below:
                 return None
@@ -185,6 +189,8 @@ class Engine(Turns):
         self.scheduler.add(command, after_marker=not fresh)
         for observer in self.completion.observers:
             observer.queued(command)
+        if (item := _current_stage()) is not None:
+            item.queues(op)
         return command
 
     def lift(self, command: Command) -> None:
@@ -249,6 +255,15 @@ class Engine(Turns):
             await self.loop.wait(command.more().callbacks)
         else:
             await anyio.lowlevel.checkpoint()
+
+    async def wait_for_task(self, command: Command) -> None:
+        """A stage that awaits its launch may read the state next, so it keeps its turn.
+
+        Not while there are gates, as a later item may be the one to open them.
+        """
+        item, wait = _current_stage(), self.wait(command, hurry=False)
+        keeps = item is not None and not self.gated and item.shares_state()
+        await (stage.in_turn(wait) if keeps else wait)
 
     async def wait_for(self, callbacks: Callbacks) -> None:
         """Waits until the callbacks are called, or the device closes or is lost."""

@@ -193,7 +193,8 @@ class _Variant:
         for step, weight, count in steps:
             ops = [command.op for command in commands[start : start + count]]
             cost = Cost(sum(op.cost.seconds for op in ops))
-            parts.append(Op("graph", step, (), (), cost, sum(op.launches for op in ops)))
+            launches = sum(op.launches for op in ops)
+            parts.append(Op("graph", step, (), (), cost, launches, kind="graph"))
             parts[-1].weight = weight
             parts[-1].barriers = commands[start + count - 1].level - commands[start].level
             start += count

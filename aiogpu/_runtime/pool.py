@@ -11,6 +11,7 @@ import numpy as np
 from aiogpu._backends.seam import Allocation, Region
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError
 from aiogpu._log import logger
+from aiogpu._runtime import stage
 from aiogpu._runtime.loop import Callbacks, call_all
 from aiogpu._scheduling.ranges import BLANK, FILLED, Memory, Span
 from aiogpu._scheduling.work import Op
@@ -36,7 +37,7 @@ class Slab:
 class Block(Memory):
     """The memory of one buffer, and later of the next."""
 
-    __slots__ = ("capacity", "generation", "offset", "pool", "slab", "views")
+    __slots__ = ("capacity", "offset", "pool", "slab", "views")
 
     def __init__(self, pool: Pool, slab: Slab, offset: int, capacity: int) -> None:
         super().__init__(0)
@@ -44,7 +45,6 @@ class Block(Memory):
         self.slab = slab
         self.offset = offset
         self.capacity = capacity
-        self.generation = 0  # how many buffers have had it
         self.views: dict[tuple[int, int, np.dtype[Any], bool], View] = {}
 
     def view(self, start: int, end: int, dtype: np.dtype[Any], readonly: bool = False) -> View:
@@ -148,7 +148,8 @@ class Pool:
             )
         while (lease := self.take(size)) is None:
             if self._limit is not None and self.in_use + size > self._limit:
-                if self.in_use - self.returning + size > self._limit:
+                hopeless = self.in_use - self.returning + size > self._limit
+                if hopeless and (size > self._limit or not self._earlier_items_may_free()):
                     self._log("memory limit reached", size)
                     raise OutOfMemoryError(
                         f"{size:,} more bytes would pass the memory_limit of {self._limit:,}, as "
@@ -169,7 +170,7 @@ class Pool:
                 released: Callbacks = {}
                 engine.trim(partial(call_all, released))
                 await self._wait(released)
-            elif self.returning:
+            elif self.returning or self._earlier_items_may_free():
                 await self._wait(self._returned)
             elif not self._free.get(self._capacity(size)):
                 raise order.error
@@ -213,6 +214,11 @@ class Pool:
                 self._by_address.remove((slab.allocation.address, slab))
             slab.blocks = []
             self.engine.driver.release(slab.allocation)
+
+    def _earlier_items_may_free(self) -> bool:
+        """In a pipeline, they hold memory that a sequential loop would have dropped by now."""
+        item = stage.current.get()
+        return item is not None and item.wake_when_due(self._returned)
 
     def _trim_excess(self) -> None:
         keep = self._most_pooled

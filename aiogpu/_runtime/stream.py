@@ -157,6 +157,9 @@ class _After:
             self._end()
 
     def _watch_gate(self, gate: Gate) -> None:
+        engine = self._engine
+        engine.gated += 1
+        self._undo.append(lambda: setattr(engine, "gated", engine.gated - 1))
         self._watch(gate._callbacks, lambda: (gate._open, None))
 
     def _watch_task(self, task: Task) -> None:

@@ -43,7 +43,7 @@ class Task:
         engine.before_wait()
         command = self._command
         if command.state >= DONE or not engine.hurry(command):
-            yield from engine.wait(command, hurry=False).__await__()
+            yield from engine.wait_for_task(command).__await__()
         self._raise()
 
     def __repr__(self) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from aiogpu._runtime.hosts import copy_range
 from aiogpu._runtime.jobs import Job, Ring, pinned_region
 from aiogpu._runtime.pool import View
+from aiogpu._runtime.stage import in_turn
 from aiogpu._runtime.staging import SMALL, Staging
 from aiogpu._runtime.task import error_of
 from aiogpu._scheduling.ledger import Lane
@@ -39,7 +40,7 @@ class Transfers:
         offset = staging.take(size) if 0 < size <= SMALL and pinned is None else None
         if offset is None:
             if size:
-                await self._move(view, array, pinned, lane, False, fresh)
+                await in_turn(self._move(view, array, pinned, lane, False, fresh))
             return
         self._stage(offset, view, array, False)
         op = view.upload
@@ -49,7 +50,7 @@ class Transfers:
         command.more().kept = True
         staging.users.append(command)
         if engine.must_yield():
-            await anyio.lowlevel.checkpoint()
+            await in_turn(anyio.lowlevel.checkpoint())
 
     async def download(self, view: View, array: np.ndarray, lane: Lane) -> None:
         engine, staging, size = self._engine, self.staging, view.end - view.start
@@ -126,8 +127,8 @@ class Transfers:
         # Pinned memory only counts as read: that keeps it alive, and its contents are the user's.
         held: tuple[Span, ...] = () if pinned is None else (pinned,)
         if down:
-            return Op("read", step, (view, *held), (), self._cost)
-        return Op("write", step, held, (view,), self._cost, 0, True)
+            return Op("read", step, (view, *held), (), self._cost, kind="download")
+        return Op("write", step, held, (view,), self._cost, overwrites=True, kind="upload")
 
     def _staged_op(self, view: View, down: bool) -> Op:
         step = self._engine.backend.stage(view.region, self.staging.allocation, down)

@@ -1,11 +1,11 @@
 """Orders the commands of a graph once, by the same rules as queued work."""
 
-from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 
 from aiogpu._scheduling.hazards import track
 from aiogpu._scheduling.ledger import Lane
-from aiogpu._scheduling.ranges import FILLED, Memory, Span
+from aiogpu._scheduling.ranges import FILLED, Memory, Ranges, Span
 from aiogpu._scheduling.work import Command, Cost, Op
 
 
@@ -15,7 +15,7 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
     writes: dict[Span, None] = {}
     inputs: dict[Span, None] = {}
     covers: dict[Span, None] = {}
-    covered: dict[Memory, list[int]] = {}  # where its covered ranges start and end, in turn
+    covered: defaultdict[Memory, Ranges] = defaultdict(Ranges)
     spoils: dict[Span, None] = {}
     memories: dict[Memory, None] = {}  # those of empty views too, which the driver is given
     for op in dict.fromkeys(ops):
@@ -23,25 +23,17 @@ def combine(name: str, ops: Sequence[Op]) -> Op:
         reads.update(dict.fromkeys(op.reads))
         writes.update(dict.fromkeys(op.writes))
         for span in op.inputs:
-            edges = covered.get(span.memory, ())
-            index = bisect_right(edges, span.start)
-            if not index % 2 or edges[index] < span.end:
+            if span.memory not in covered or not covered[span.memory].covers(span):
                 inputs[span] = None
         spoils.update(dict.fromkeys(op.spoils))
         for span in op.covers:
             covers[span] = None
-            _join(covered.setdefault(span.memory, []), span)
+            covered[span.memory].add(span)
     only_read = [span for span in reads if span not in writes]
     whole = Op(name, None, only_read, writes, Cost(0.0), sum(op.launches for op in ops))
     whole.inputs, whole.spoils, whole.covers = list(inputs), list(spoils), list(covers)
-    whole.memories = list(memories)
+    whole.memories, whole.kind = list(memories), "graph"
     return whole
-
-
-def _join(edges: list[int], span: Span) -> None:
-    low, high = bisect_left(edges, span.start), bisect_right(edges, span.end)
-    # At an odd index, that end of the span falls in a range that is there already.
-    edges[low:high] = [span.start][low % 2 :] + [span.end][high % 2 :]
 
 
 def arrange(work: Iterable[tuple[Op, bytes]]) -> Generator[None, None, list[Command]]:

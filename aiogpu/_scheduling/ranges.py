@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,10 +37,11 @@ class Segment:
 class Memory:
     """One allocation, as the scheduler sees it."""
 
-    __slots__ = ("dropped", "faults", "segments", "size", "starts", "users", "whole")
+    __slots__ = ("dropped", "faults", "generation", "segments", "size", "starts", "users", "whole")
 
     def __init__(self, size: int, content: int = BLANK) -> None:
         self.users = 0  # operations with unfinished commands
+        self.generation = 0  # how many buffers have had it
         self.reset(size, content)
 
     def reset(self, size: int, content: int = BLANK) -> None:
@@ -117,3 +118,25 @@ class Span:
 
     def overlaps(self, other: Span) -> bool:
         return self.memory is other.memory and self.start < other.end and other.start < self.end
+
+
+class Ranges:
+    """A set of bytes of one memory."""
+
+    __slots__ = ("_edges",)
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []  # where ranges start and end, in turn
+
+    def add(self, span: Span) -> None:
+        low, high = bisect_left(self._edges, span.start), bisect_right(self._edges, span.end)
+        # At an odd index, that end of the span falls in a range that is there already.
+        self._edges[low:high] = [span.start][low % 2 :] + [span.end][high % 2 :]
+
+    def covers(self, span: Span) -> bool:
+        index = bisect_right(self._edges, span.start)
+        return index % 2 == 1 and span.end <= self._edges[index]
+
+    def meets(self, span: Span) -> bool:
+        index = bisect_right(self._edges, span.start)
+        return index % 2 == 1 or (index < len(self._edges) and self._edges[index] < span.end)

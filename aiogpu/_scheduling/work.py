@@ -35,6 +35,7 @@ class Op:
         "cost",
         "covers",
         "inputs",
+        "kind",
         "launches",
         "memories",
         "name",
@@ -57,8 +58,10 @@ class Op:
         cost: Cost,
         launches: int = 0,
         overwrites: bool = False,
+        kind: str = "launch",
     ) -> None:
         self.name = name
+        self.kind = kind  # or graph, fill, copy, upload or download: a kernel may have any name
         self.step = step  # the backend's own form of it
         self.reads = [span for span in reads if span.start < span.end]
         self.writes = [span for span in writes if span.start < span.end]

@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 
 class Block(Generic[T]):
-    def __init__(self, inner: AbstractAsyncContextManager[T], call: str, target: str) -> None:
+    def __init__(self, inner: AbstractAsyncContextManager[T], call: str, target: str = "") -> None:
         self._inner = inner
         self._call = call
-        self._target = target
+        self._as = f" as {target}" if target else ""
         self._entered = False
 
     async def __aenter__(self) -> T:
@@ -34,6 +34,6 @@ class Block(Generic[T]):
         return f"<{self._call}, for `async with`>"
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise ArgumentError(f"write `async with {self._call} as {self._target}:`")
+        raise ArgumentError(f"write `async with {self._call}{self._as}:`")
 
     __await__ = __aiter__ = __enter__ = __exit__ = _refuse

@@ -20,9 +20,12 @@ import anyio.lowlevel
 from aiogpu._errors import ArgumentError, ClosedError
 from aiogpu._runtime.loop import Callbacks, call_all, current_loop
 from aiogpu._runtime.opening import open_devices
+from aiogpu._runtime.stage import current as current_stage
 from aiogpu._serving.background import Background, log_unseen
 from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_count, check_function
+from aiogpu._serving.footprints import Footprints
+from aiogpu._serving.order import Place
 from aiogpu._serving.source_thread import SourceThread
 
 Item = TypeVar("Item")
@@ -46,6 +49,9 @@ def pipeline(
     When that many are, the source waits; with `overflow="drop_oldest"` it runs on, and only its
     newest item is kept. A failure is raised in its item's place and ends the pipeline. Leaving
     cancels the stages, stops the source, and closes it if it is a generator.
+
+    What a stage queues before its first read, having awaited only aiogpu's allocations and uploads,
+    is queued in the source's order. `in_order` does that for any other part of a stage.
     """
     if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
         raise ArgumentError(f"`source` is an iterable or an async iterable, not {source!r:.60}")
@@ -89,7 +95,9 @@ class _Results(Generic[Item, Result]):
         self._depth = depth
         self._drops = drops
         self._line: deque[Background] = deque()  # stages whose results are not taken yet, in order
-        self._running: set[Background] = set()
+        self._running: dict[Background, Place] = {}
+        self._footprints = Footprints(depth)
+        self._taken = 0
         self._unstarted: deque[Item] = deque(maxlen=1)
         self._changed: Callbacks = {}
         self._stopped = False
@@ -107,12 +115,16 @@ class _Results(Generic[Item, Result]):
         await anyio.lowlevel.checkpoint()
         line = self._line
         while not self._left and not (line[0].done if line else self._stopped or self._feeder.done):
+            if line:
+                self._running[line[0]].make_due()
             await self._loop.wait(self._changed)
         if self._left:
             raise ClosedError("this pipeline was left; take results inside its `async with` block")
         if not line:
             error, self._source_error = self._source_error, None
             raise StopAsyncIteration if error is None else error
+        self._footprints.retire(self._taken)
+        self._taken += 1
         task = line.popleft()
         if task.error is not None:
             raise task.error
@@ -146,12 +158,18 @@ class _Results(Generic[Item, Result]):
     def _fill(self) -> None:
         if self._unstarted and len(self._line) < self._depth and not self._stopped:
             item = self._unstarted.pop()
-            context = self._context.copy()
-            task = Background(self._loop, lambda: self._run(item), self._ran, context)
+            context, number = self._context.copy(), self._taken + len(self._line)
+            before = next((p for p in reversed(self._running.values()) if not p.ended), None)
+            place = Place(self._loop, self._footprints, number, before, context.get(current_stage))
+            task = Background(self._loop, lambda: self._run(item, place), self._ran, context)
             self._line.append(task)
-            self._running.add(task)
+            self._running[task] = place
+            if len(self._line) == 1:
+                call_all(self._changed)  # whoever waits for a result now waits for this one
 
-    async def _run(self, item: Item) -> Any:
+    async def _run(self, item: Item, place: Place) -> Any:
+        await place.begin()
+        current_stage.set(place)
         async with AsyncExitStack() as streams:
             # Any device may be the one that the stage uses, and an unused stream costs little.
             for gpu in open_devices():
@@ -164,9 +182,11 @@ class _Results(Generic[Item, Result]):
                 return await call
             except StopAsyncIteration as error:  # it would pass for the end of the results
                 raise RuntimeError("a pipeline's stage raised StopAsyncIteration") from error
+            finally:
+                place.end()
 
     def _ran(self, task: Background) -> None:
-        self._running.remove(task)
+        self._running.pop(task).end()
         if task.error is not None:
             if task not in self._line:
                 log_unseen("a pipeline's stage", task.error)

@@ -10,10 +10,9 @@ from aiogpu._log import logger
 from aiogpu._runtime.loop import Callbacks, call_all
 from aiogpu._runtime.tracing.clock import Clock
 from aiogpu._scheduling.window import Batch
-from aiogpu._scheduling.work import STATUS, Command, Op
+from aiogpu._scheduling.work import STATUS, Command
 
 MAX_EVENTS = 100_000
-_KINDS = {"write": "upload", "read": "download", "fill": "fill", "copy": "copy"}
 
 
 @dataclass(slots=True)
@@ -73,7 +72,7 @@ class Collector:
         if self._has_room():
             op, lane = command.op, command.lane
             stream = self._streams.setdefault(lane.key, len(self._streams))
-            event = Event(op.name, _kind_of(op), perf_counter(), stream, lane.priority)
+            event = Event(op.name, op.kind, perf_counter(), stream, lane.priority)
             self.events.append(event)
             self._open[command] = event
 
@@ -92,7 +91,7 @@ class Collector:
             start, end = timings[index] if timings else (submitted, ended)
             if not event.ran:
                 op = command.op
-                event.ran, event.on_device, event.kind = True, bool(timings), _kind_of(op)
+                event.ran, event.on_device = True, bool(timings)
                 event.submitted, event.start, event.batch = submitted, start, self._batches
                 if event.kind not in ("launch", "graph"):
                     event.size = sum(span.end - span.start for span in op.writes or op.reads[:1])
@@ -148,9 +147,3 @@ class Collector:
         total.count += 1
         total.running += event.end - event.start
         total.size += event.size
-
-
-def _kind_of(op: Op) -> str:
-    if op.name == "graph":
-        return "graph"
-    return "launch" if op.launches else _KINDS.get(op.name, "launch")

@@ -88,7 +88,8 @@ def _groups(track: list[Slice], scale: float) -> Iterator[list[Slice]]:
     group = [track[0]]
     for piece in track[1:]:
         first = group[0]
-        alike = (first.event.name, first.event.status) == (piece.event.name, piece.event.status)
+        one, other = first.event, piece.event
+        alike = (one.kind, one.name, one.status) == (other.kind, other.name, other.status)
         if not alike or (piece.end - first.start) * scale > 2:
             yield group
             group = []

@@ -1,0 +1,104 @@
+"""Which bytes a pipeline's recent items have used, to notice when they share some."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from aiogpu._log import logger
+from aiogpu._scheduling.ranges import Memory, Ranges, Span
+from aiogpu._scheduling.work import Op
+
+# Memory serves one buffer after another, so it is known by its generation too.
+_Users = dict[tuple[Memory, int], dict[int, Ranges]]
+_NOTES_KEPT = 256
+
+
+class Footprints:
+    """Items are known by their number in the source's order.
+
+    While they keep to that order and nobody asks, their operations are only noted down.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._readers: _Users = {}
+        self._writers: _Users = {}
+        self._entries: defaultdict[int, list[tuple[_Users, tuple[Memory, int]]]] = defaultdict(list)
+        self._sharing = {0}  # of the first, nobody can tell yet
+        self._notes: deque[tuple[int, Op, dict[Memory, int]]] = deque()
+        self._newest = 0  # the latest item to have queued work
+        self._retired = -1
+        self._overtaken = False  # somewhere in the notes
+        self._warned = False
+
+    def note(self, item: int, op: Op) -> None:
+        notes = self._notes
+        if notes and notes[-1][1] is op and notes[-1][0] == item:
+            return
+        notes.append((item, op, {memory: memory.generation for memory in op.memories}))
+        if item >= self._newest:
+            self._newest = item
+        elif not self._warned:
+            self._overtaken = True
+        if self._overtaken or len(notes) > _NOTES_KEPT:
+            self._read_notes(0 if self._overtaken else _NOTES_KEPT)
+
+    def is_shared(self, item: int) -> bool:
+        self._read_notes(0)
+        return item in self._sharing or bool(self._notes)
+
+    def retire(self, item: int) -> None:
+        """The work of this item and of all before it has ended."""
+        self._retired = item
+        if self._overtaken:
+            self._read_notes(0)
+        # Those that could run beside a later item are kept.
+        old = item - self._depth + 1
+        while self._notes and self._notes[0][0] <= old:
+            self._notes.popleft()
+        self._sharing.discard(old)
+        for users, key in self._entries.pop(old, ()):
+            del users[key][old]
+            if not users[key]:
+                del users[key]
+
+    def _read_notes(self, leave: int) -> None:
+        while len(self._notes) > leave:
+            item, op, generations = self._notes[0]
+            if op.kind == "launch" and op.step is None and op.memories and item > self._retired:
+                return  # its kernel is building, so what it writes is only a guess
+            self._notes.popleft()
+            if item > self._retired - self._depth:
+                self._enter(item, op, op.inputs, generations, False)
+                self._enter(item, op, op.spoils, generations, True)
+        self._overtaken = False
+
+    def _enter(
+        self, item: int, op: Op, spans: Iterable[Span], generations: dict[Memory, int], writes: bool
+    ) -> None:
+        own = self._writers if writes else self._readers
+        for span in spans:
+            key = span.memory, generations.get(span.memory, 0)
+            for users in (self._writers, self._readers) if writes else (self._writers,):
+                for other, ranges in users.get(key, {}).items():
+                    if other != item and ranges.meets(span):
+                        self._met(item, other, op)
+            items = own.setdefault(key, {})
+            if item not in items:
+                items[item] = Ranges()
+                self._entries[item].append((own, key))
+            items[item].add(span)
+
+    def _met(self, item: int, other: int, op: Op) -> None:
+        self._sharing.add(item)
+        if other > item and not self._warned:
+            self._warned = True
+            logger().warning(
+                "pipeline items used shared memory out of order",
+                operation=op.name,
+                item=item,
+                overtaken_by=other,
+                cure="put the work on it inside `async with aiogpu.in_order():`, "
+                "or pass `buffer.readonly()` if nothing writes it",
+            )

@@ -1,0 +1,161 @@
+"""Keeps a pipeline's items in the source's order.
+
+One item at a time has the turn. It keeps it through aiogpu's allocations and uploads, so what it
+launches then is queued ahead of all that the next item does. The turn ends at a read, which leaves
+the item's kernels and download to run beside the next one's upload, or at any other wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+
+import anyio.lowlevel
+
+from aiogpu._runtime import stage
+from aiogpu._runtime.loop import Callbacks, Loop, call_all
+from aiogpu._scheduling.work import Op
+from aiogpu._serving.block import Block
+from aiogpu._serving.footprints import Footprints
+
+# Uploads under `gather`, `wait_for` or a task group run in other tasks, which take a few turns of
+# the loop to start and to be joined. An item that is still for longer waits for something else.
+_STILL_TURNS = 8
+
+
+def in_order() -> AbstractAsyncContextManager[None]:
+    """For `async with` in a pipeline's stage: items pass through one at a time, in order.
+
+    A stage may have several such blocks, which are matched between items by their count. An item
+    that ends without entering one holds up nobody. Outside a pipeline this does nothing.
+    """
+    return Block(_in_order(), "aiogpu.in_order()")
+
+
+@asynccontextmanager
+async def _in_order() -> AsyncIterator[None]:
+    place = stage.current.get()
+    if isinstance(place, Place) and not place.ended:
+        async with place.block():
+            yield
+    else:
+        yield
+
+
+class Place:
+    """An item's place among those whose stages have not returned. It is the runtime's `Stage`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        footprints: Footprints,
+        number: int,
+        before: Place | None,
+        outer: stage.Stage | None,
+    ) -> None:
+        self.ended = False
+        self.before = before
+        self._after: Place | None = None
+        if before is not None:
+            before._after = self
+        self._loop = loop
+        self._footprints = footprints
+        self._number = number
+        self._outer = outer  # of a pipeline around this one
+        self._changed: Callbacks = {}
+        self._begun = self._passed = False
+        self._waits = self._waits_begun = 0  # that keep the turn
+        self._blocks = 0  # that it has come to
+        self._inside: set[int] = set()  # those of them that it waits for or is in
+        self._skipped = False  # it gave up waiting for one
+        self._due: list[Callbacks] | None = [] if number else None
+
+    async def begin(self) -> None:
+        """Waits for the turn."""
+        still = 0
+        while (before := self.before) is not None:
+            if before._waits or not before._begun:
+                await self._loop.wait(before._changed)
+                still = 0
+            elif before._passed or still == _STILL_TURNS:
+                before._passed = True
+                break
+            else:
+                seen = before._waits_begun
+                await anyio.lowlevel.checkpoint()
+                still = still + 1 if before._waits_begun == seen else 0
+        # The item ahead may have failed just now, and then this one must not run.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._begun = True
+        call_all(self._changed)
+
+    def end(self) -> None:
+        self.ended = True
+        before, after, self.before, self._after = self.before, self._after, None, None
+        if before is not None:
+            before._after = after
+        if after is not None:
+            after.before = before
+        call_all(self._changed)
+
+    def make_due(self) -> None:
+        due, self._due = self._due, None
+        for callbacks in due or ():
+            call_all(callbacks)
+
+    @asynccontextmanager
+    async def block(self) -> AsyncIterator[None]:
+        index, self._blocks = self._blocks, self._blocks + 1
+        self._inside.add(index)
+        entered = False
+        try:
+            while (ahead := self._ahead_at(index)) is not None:
+                await self._loop.wait(ahead._changed)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            entered = True
+            yield
+        finally:
+            self._skipped |= not entered
+            self._inside.remove(index)
+            call_all(self._changed)
+
+    def queues(self, op: Op) -> None:
+        if self._outer is not None:
+            self._outer.queues(op)
+        if self.ended:
+            return
+        self._footprints.note(self._number, op)
+        if op.kind == "download" and not self._passed:
+            self._passed = True
+            call_all(self._changed)
+
+    @contextmanager
+    def keeping_turn(self) -> Iterator[None]:
+        self._waits += 1
+        self._waits_begun += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            call_all(self._changed)
+
+    def shares_state(self) -> bool:
+        return not (self._passed or self.ended) and self._footprints.is_shared(self._number)
+
+    def wake_when_due(self, callbacks: Callbacks) -> bool:
+        if self._due is None or self.ended:
+            return False
+        if not any(callbacks is other for other in self._due):
+            self._due.append(callbacks)
+        return True
+
+    def _ahead_at(self, index: int) -> Place | None:
+        """The nearest earlier item that has yet to get through this block."""
+        other = self.before
+        while other is not None:
+            if other._blocks <= index or index in other._inside:
+                return other
+            if not other._skipped:
+                return None  # it has waited for the rest
+            other = other.before
+        return None

@@ -1,0 +1,355 @@
+"""Stages that share state give the results of a sequential loop, or are told that they don't."""
+
+import asyncio
+import itertools
+
+import anyio
+import numpy as np
+import pytest
+
+import aiogpu
+from tests import kernels
+from tests.conformance.core import LARGE, SMALL, one_loop
+from tests.kernels import until
+
+pytestmark = pytest.mark.anyio
+
+COUNT = 12
+
+
+async def collect(source, stage, **options):
+    async with aiogpu.pipeline(source, stage, **options) as results:
+        return [result async for result in results]
+
+
+async def at_once(items):
+    """A source that gives the pipeline every chance to start items together."""
+    for item in items:
+        yield item
+
+
+def frame(item, size=None):
+    """Large and small in turn, so that later uploads are the quicker ones."""
+    return np.full(size or (SMALL if item % 3 else LARGE), item + 1, "u4")
+
+
+def warnings(logs):
+    return [event for event in logs if event["log_level"] == "warning"]
+
+
+class Digest:
+    """State on the device whose value tells the order in which items reached it."""
+
+    @classmethod
+    async def make(cls, gpu):
+        self = cls()
+        self.blend = await kernels.kernel(gpu, "blend")
+        self.state = await gpu.zeros(1, "u4")
+        return self
+
+    def add(self, x):
+        return self.blend(1, x, self.state, 0, 1)
+
+    async def read(self):
+        return int((await self.state.read())[0])
+
+    @staticmethod
+    def expected(count=COUNT):
+        return list(itertools.accumulate(range(1, count + 1), lambda a, b: (a * 31 + b) % 2**32))
+
+
+async def test_stages_that_begin_with_allocations_and_uploads_run_in_order(gpu, logs):
+    shared = await gpu.empty(LARGE, "u4")
+    ready = [await gpu.array(frame(item, 1)) for item in range(COUNT)]
+
+    async def upload(item):
+        return await gpu.array(frame(item))
+
+    async def several(item):
+        for more in range(3 - item % 4):
+            await gpu.zeros((1 + item + more) * 70_000, "u4")  # of a size that no pool has yet
+            await upload(item + more)
+        return await upload(item)
+
+    async def hundreds(item):
+        for _ in range(0 if item % 4 else 700):
+            await gpu.array(frame(item, 1))
+        return ready[item]
+
+    async def one_buffer(item):
+        await shared.write(frame(item, LARGE))
+        return shared
+
+    async def pinned(item):
+        host = await gpu.pinned(frame(item).shape, "u4")
+        host[:] = item + 1
+        return await gpu.array(host)
+
+    async def in_a_task_group(item):
+        if item % 3 != 1:
+            async with anyio.create_task_group() as group:
+                for more in range(2):
+                    group.start_soon(upload, item + more)
+        return ready[item]
+
+    for begin in (upload, several, hundreds, one_buffer, pinned, in_a_task_group):
+        digest = await Digest.make(gpu)
+
+        async def stage(item, begin=begin, digest=digest):
+            digest.add(await begin(item))
+            return await digest.read()
+
+        assert await collect(at_once(range(COUNT)), stage, depth=4) == Digest.expected(), begin
+    assert not warnings(logs)
+
+
+@one_loop
+async def test_uploads_under_gather_and_wait_for_keep_the_turn(gpu):
+    digest = await Digest.make(gpu)
+
+    async def stage(item):
+        both = asyncio.gather(gpu.array(frame(item)), gpu.array(frame(item, 1)))
+        digest.add((await asyncio.wait_for(both, 60))[0])
+        return await digest.read()
+
+    assert await collect(at_once(range(COUNT)), stage) == Digest.expected()
+
+
+@pytest.mark.parametrize("wait", ["launch", "stream"])
+async def test_a_stage_may_await_its_launch_before_it_reads_the_state(gpu, wait):
+    digest, spin = await Digest.make(gpu), await kernels.kernel(gpu, "spin")
+
+    async def stage(item):
+        x = await gpu.array(frame(item, 1))
+        async with gpu.stream():
+            spin(1, digest.scratch, 1000)
+            task = digest.add(x)
+            if wait == "launch":
+                await task
+        return await digest.read()
+
+    digest.scratch = await gpu.zeros(1, "u4")
+    assert await collect(at_once(range(COUNT)), stage) == Digest.expected()
+
+
+@pytest.mark.parametrize("wait", ["read", "launch"])
+async def test_later_items_upload_while_earlier_ones_wait_for_their_work(gpu, wait):
+    digest, uploaded = await Digest.make(gpu), []
+
+    async def stage(item):
+        x = await gpu.array(frame(item, LARGE))
+        uploaded.append(item)
+        task = digest.add(x)
+        await (task if wait == "launch" else digest.read())
+
+    async with gpu.stream() as stream:
+        gate = kernels.hold(stream)
+        digest.state.fill(0)
+        async with aiogpu.pipeline(range(3), stage) as results:
+            await until(lambda: uploaded == [0, 1, 2])
+            gate.open()
+            assert len([_ async for _ in results]) == 3
+    assert await digest.read() == Digest.expected(3)[-1]
+
+
+@one_loop
+async def test_items_that_share_nothing_begin_while_an_earlier_one_awaits_its_launch(gpu):
+    """Item 1 waits for another device, so that this one has no gate."""
+    begun = []
+
+    async def stage(item):
+        y = await gpu.zeros(1, "i4")
+        begun.append(item)
+        if item == 1:
+            async with gpu.stream() as stream:
+                stream.after(blocked)
+                await y.fill(1)
+
+    async with aiogpu.open(gpu.info) as other, other.stream() as elsewhere:
+        gate = kernels.hold(elsewhere)
+        blocked = (await other.empty(1, "u1")).fill(0)
+        async with aiogpu.pipeline(range(3), stage):
+            await until(lambda: begun == [0, 1, 2])
+        gate.open()
+
+
+@pytest.mark.parametrize("frames", [2, 3], ids=["room for one item", "room for one and a half"])
+async def test_items_wait_for_the_memory_of_earlier_ones(selector, frames):
+    async with aiogpu.open(selector, memory_limit=frames * 4 * LARGE + 4) as gpu:
+        digest = await Digest.make(gpu)
+
+        async def stage(item):
+            x, y = await gpu.array(frame(item, LARGE)), await gpu.empty(LARGE, "u4")
+            y.copy_from(x)
+            digest.add(y)
+            return await digest.read()
+
+        assert await collect(at_once(range(COUNT)), stage, depth=4) == Digest.expected()
+
+        kept = []
+
+        async def hoard(item):
+            kept.append(await gpu.empty(LARGE, "u4"))
+
+        with pytest.raises(aiogpu.OutOfMemoryError, match="memory_limit"):
+            await collect(range(COUNT), hoard)
+        assert len(kept) == frames
+
+
+async def test_a_slow_sources_item_that_finds_no_room_fails(selector):
+    async def source():
+        for item in range(2):
+            await anyio.wait_all_tasks_blocked()
+            yield item
+
+    async with aiogpu.open(selector, memory_limit=1000) as gpu:
+        with pytest.raises(aiogpu.OutOfMemoryError):
+            await collect(source(), lambda item: gpu.empty(600, "u1"))
+
+
+class Reversed:
+    """Lets the items of each group of three go on last first."""
+
+    def __init__(self):
+        self._arrived = [anyio.Event() for _ in range(COUNT)]
+
+    async def __call__(self, item):
+        if item % 3 != 2:
+            await self._arrived[item + 1].wait()
+        self._arrived[item].set()
+
+
+async def test_in_order_admits_one_item_at_a_time_in_the_sources_order():
+    overtake, passes = Reversed(), []
+
+    async def stage(item):
+        await overtake(item)
+        if item in (1, 6):
+            return
+        for block in range(1 if item == 3 else 2):
+            async with aiogpu.in_order():
+                passes.append((block, item))
+                for _ in range(20):
+                    await anyio.lowlevel.checkpoint()
+                passes.append((block, item))
+
+    await collect(range(COUNT), stage)
+    for block, absent in enumerate([{1, 6}, {1, 3, 6}]):
+        expected = [item for item in range(COUNT) if item not in absent for _ in range(2)]
+        assert [item for which, item in passes if which == block] == expected
+
+
+async def test_a_second_block_does_not_hold_up_the_first():
+    entered = anyio.Event()
+
+    async def stage(item):
+        async with aiogpu.in_order():
+            if item:
+                entered.set()
+        async with aiogpu.in_order():
+            await entered.wait()
+        return item
+
+    assert await collect(range(2), stage) == [0, 1]
+
+
+async def test_an_item_that_gives_up_waiting_lets_nobody_overtake():
+    passes, go, stay = [], anyio.Event(), anyio.Event()
+
+    async def stage(item):
+        if item == 0:
+            await go.wait()
+        with anyio.CancelScope() as scope:
+            if item == 1:
+                scope.cancel()
+            async with aiogpu.in_order():
+                passes.append(item)
+        if item == 1:
+            await stay.wait()
+
+    async with aiogpu.pipeline(at_once(range(3)), stage):
+        await anyio.wait_all_tasks_blocked()
+        assert passes == []
+        go.set()
+        await until(lambda: passes == [0, 2])
+
+
+async def test_no_item_follows_a_failed_one_through_a_block():
+    overtake, passes = Reversed(), []
+
+    async def stage(item):
+        await overtake(item)
+        async with aiogpu.in_order():
+            passes.append(item)
+            if item == 1:
+                raise KeyError(item)
+
+    with pytest.raises(KeyError):
+        await collect(range(3), stage)
+    assert passes == [0, 1]
+
+
+async def test_in_order_belongs_to_the_nearest_pipeline_and_does_nothing_outside_one():
+    overtake, passes = Reversed(), []
+
+    async def inner(item):
+        async with aiogpu.in_order():
+            passes.append(item)
+
+    async def outer(item):
+        await overtake(item)
+        await collect([item], inner)
+
+    await inner("outside")
+    await collect(range(3), outer)
+    assert sorted(passes[1:]) == [0, 1, 2]
+    with pytest.raises(aiogpu.ArgumentError, match=r"`async with aiogpu\.in_order\(\):`"):
+        await aiogpu.in_order()
+
+
+@one_loop
+async def test_shared_bytes_that_are_used_out_of_order_are_reported_once(gpu, logs):
+    add, state = await kernels.kernel(gpu, "add"), await gpu.zeros(4, "i4")
+    with gpu.record() as graph:
+        add(4, state, 1, 4)
+
+    async def write_or_read(item):
+        await (state.read() if item % 3 == 0 else state[3:].write([item]))
+
+    uses = [
+        lambda item: add(4, state, 1, 4),
+        lambda item: kernels.unbuilt(gpu, "add")(4, state, 1, 4),
+        lambda item: graph.replay(),
+        lambda item: state[item % 3 : item % 3 + 2].fill(0),
+        write_or_read,
+    ]
+    for use in uses:
+
+        async def stage(item, use=use, overtake=Reversed()):  # noqa: B008
+            await overtake(item)
+            await use(item)
+
+        logs.clear()
+        await collect(range(6), stage)
+        (warning,) = warnings(logs)
+        assert "in_order" in warning["cure"] and warning["item"] < warning["overtaken_by"]
+
+
+@one_loop
+async def test_items_that_overtake_harmlessly_are_not_reported(gpu, logs):
+    digest, overtake = await Digest.make(gpu), Reversed()
+    table, rows = await gpu.array(frame(0, 1)), await gpu.zeros(COUNT, "u4")
+
+    async def stage(item):
+        await overtake(item)
+        own = await gpu.zeros(1, "u4")  # memory that other items have had
+        digest.blend(1, table, own, item, 1)
+        kernels.unbuilt(gpu, "blend")(1, table, await gpu.zeros(1, "u4"), item, 1)
+        rows[item : item + 1].copy_from(own)
+        await gpu.fence()
+        async with aiogpu.in_order():
+            digest.add(own)
+            return await digest.read()
+
+    assert await collect(range(COUNT), stage) == Digest.expected()
+    assert not warnings(logs)
