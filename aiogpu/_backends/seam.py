@@ -105,7 +105,7 @@ class Backend(Protocol):
 
     def launch(self, kernel: Any, grid: Grid, arguments: Sequence[Region | int | None]) -> Any:
         """A step. One argument for each parameter that is not a value: a buffer, the size of a
-        `local` array, or None for a uniform block that comes in the command's data.
+        `local` array, or None: a uniform block that comes in the command's data, or one left out.
 
         A command's data is the values (packed tight for OpenCL, at their offsets for Vulkan),
         then those uniform blocks.

@@ -19,6 +19,7 @@ from aiogpu._building.staging import restore_places, staged
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error, read_log
 from aiogpu._languages.opencl import Plan, Unit, leave_out, split
+from aiogpu._languages.opencl.usage import mark_unused
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import guess_language, strip_comments
 
@@ -85,6 +86,7 @@ class OpenCLTasks:
             program = compiler.build(stage.source(text), options)
             log = restore_places(compiler.log(program), bundle)
             signatures = self._signatures(program, None, bundle, types, probe, shared)
+            signatures = _with_usage(signatures, bundle, text)
             return self._reply(program, signatures, bundle.options, log)
 
     def compile(self, request: Message) -> Message:
@@ -123,7 +125,8 @@ class OpenCLTasks:
         for index in sorted(set(owners.values())):
             own, bundle = {name for name in owners if owners[name] == index}, bundles[index]
             ask = functools.partial(probe, index)
-            signatures += self._signatures(program, own, bundle, bundle.main.text, ask, shared)
+            found = self._signatures(program, own, bundle, bundle.main.text, ask, shared)
+            signatures += _with_usage(found, bundle, bundle.main.text)
         log = f"{request.fields['log']}\n{compiler.log(program)}".strip()
         return self._reply(program, signatures, (), log)
 
@@ -180,6 +183,12 @@ class OpenCLTasks:
         }
         lines += [f"error: '{name}' is defined in more than one module\n" for name in sorted(twice)]
         return "".join(lines)
+
+
+def _with_usage(found: Sequence[Signature], bundle: Bundle, text: str) -> tuple[Signature, ...]:
+    if any(option.startswith(("-i", "--i")) for option in bundle.options):  # as -include
+        return tuple(found)  # macros that we have not seen may name a parameter
+    return mark_unused(found, text, [file.text for file in bundle.files[1:]], bundle.defines)
 
 
 def _definitions(code: str) -> set[str]:

@@ -20,6 +20,7 @@ class Type:
       of columns (whose own `stride` expresses row-major order), and a `count` of 0 is unsized.
     - struct: `members`.
     - opaque: `void`, or a type whose layout is not known; `size` is 0 if that is unknown too.
+      One that holds a complex number has that `dtype`.
     """
 
     kind: Literal["scalar", "array", "struct", "opaque"]
@@ -53,6 +54,10 @@ class Parameter:
     offset: int = 0
     aliases: tuple[Type, ...] = ()  # other element types declared at the same binding
     min_size: int = 0  # bytes that a Vulkan block needs ahead of its unsized array
+    whole_block: bool = False  # `type` is a Vulkan block, not the element of an array
+    constant: bool = False  # in OpenCL's `constant` address space
+    unused: bool = False  # the kernel surely never uses it, so a launch may leave it out
+    lacks: str = ""  # what an unsupported one is
 
     def __str__(self) -> str:
         prefix = {"uniform": "uniform ", "local": "local ", "buffer": "const " * self.readonly}

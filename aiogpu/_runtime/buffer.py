@@ -123,6 +123,8 @@ class Buffer:
                     f"whole number of {new}; slice or reshape it first"
                 )
             shape = (*shape[:-1], count)
+            if not count:
+                hosts.check_empty(shape, new)
         return self._with(view.block.view(view.start, view.end, new, view.readonly), shape)
 
     def readonly(self) -> Buffer:
@@ -198,7 +200,7 @@ async def allocate(engine: Engine, shape: Any, dtype: Any) -> Buffer:
     engine.check()
     sizes = (shape,) if type(shape) is int and shape >= 0 else hosts.check_shape(shape)
     checked = hosts.check_dtype(dtype)
-    size = math.prod(sizes) * checked.itemsize
+    size = math.prod(sizes) * checked.itemsize or hosts.check_empty(sizes, checked)
     lease = engine.pool.take(size) or await in_turn(engine.pool.obtain(size))
     buffer = Buffer(engine, lease, lease.block.view(0, size, checked), sizes)
     if engine.must_yield():
@@ -226,7 +228,7 @@ def _fill(arguments: Sequence[Any]) -> tuple[Op, bytes]:
         raise ArgumentError(f"fill takes one {view.dtype}, not an array of them; use `write`")
     if view.dtype.kind == "V":
         padded = np.zeros((), view.dtype)
-        padded[...] = element
+        hosts.copy_fields(padded, element)
         element = padded
     return fill_op(buffer._engine, view, element.tobytes()), b""
 

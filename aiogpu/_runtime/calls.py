@@ -10,6 +10,7 @@ import numpy as np
 
 from aiogpu._errors import ArgumentError
 from aiogpu._runtime.task import RecordedTask, Task
+from aiogpu._runtime.values import MAX_BYTES
 from aiogpu._scheduling.work import NOTHING, Command, Cost, Op
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, Slot):
         return Slot(value.name, snapshot(value.value))
     if isinstance(value, np.ndarray | np.void):
-        return value.copy() if value.nbytes <= 1 << 16 else value  # too large for any argument
+        return value.copy() if value.nbytes <= MAX_BYTES else value  # which will be refused
     if isinstance(value, list | tuple):
         return tuple([snapshot(item) for item in value])
     if isinstance(value, Mapping):

@@ -164,7 +164,7 @@ class Device:
         engine = self._engine
         engine.check()
         sizes, checked = hosts.check_shape(shape), hosts.check_dtype(dtype)
-        size = math.prod(sizes) * checked.itemsize
+        size = math.prod(sizes) * checked.itemsize or hosts.check_empty(sizes, checked)
         await in_turn(anyio.lowlevel.checkpoint())
         engine.check()
         lease = await in_turn(engine.pinned.obtain(size))

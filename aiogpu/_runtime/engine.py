@@ -12,6 +12,7 @@ import anyio.lowlevel
 
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._errors import Error, OverloadedError
+from aiogpu._log import logger
 from aiogpu._runtime import interrupts, stage
 from aiogpu._runtime.completion import Observer
 from aiogpu._runtime.driver import Driver
@@ -40,13 +41,25 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 class Recorder(Lane):
     """Stands in for the current stream while one task records a graph."""
 
-    __slots__ = ("script", "task")
+    __slots__ = ("bypassed", "script", "task")
 
     def __init__(self, parent: Lane, task: object, script: Script) -> None:
         super().__init__(parent=parent)
         self.redirects = True
         self.task = task
         self.script: Script | None = script  # None once the recording has ended
+        self.bypassed = False
+
+    def bypass(self) -> None:
+        """Work comes from a task that began inside the recording."""
+        if not self.bypassed:
+            self.bypassed = True
+            logger().warning(
+                "work from a task that began inside a recording runs at once, and is not recorded",
+                why="only the task that entered `with gpu.record()` is recorded, and `gather`, "
+                "`wait_for` and task groups start others",
+                cure="call or `await` the work directly, or start the task outside the block",
+            )
 
 
 class Engine(Turns):
@@ -109,12 +122,10 @@ class Engine(Turns):
     def recorder(self) -> Recorder | None:
         lane: Lane | None = self.current.get()
         while lane is not None and lane.redirects:
-            if (
-                isinstance(lane, Recorder)
-                and lane.script is not None
-                and lane.task is self.loop.current_task()
-            ):
-                return lane
+            if isinstance(lane, Recorder):
+                if lane.script is not None and lane.task is self.loop.current_task():
+                    return lane
+                lane.bypass()
             lane = lane.parent
         return None
 

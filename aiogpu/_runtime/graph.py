@@ -96,6 +96,12 @@ class Graph:
             self._engine.current.reset(self._token)
         if kind is not None or script is None:
             return
+        if recorder.bypassed and not script.calls:
+            raise Error(
+                "the graph is empty: its work came from other tasks, such as those of `gather`, "
+                "`wait_for` or a task group, and ran at once. Only the task that entered "
+                "`with gpu.record()` is recorded; call or `await` the work directly"
+            )
         self._script = script
         self._leases, script.leases = script.leases, set()
         if all(call.ready() for call in script.samples.values()) and self._engine.stopped is None:
@@ -219,6 +225,8 @@ def _key(script: Script, name: str, value: Any) -> object:
 
 def _plain(value: Any) -> Any:
     """Another library's tensor as NumPy's: it may change later, and its `repr` may be rounded."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
     known = isinstance(value, Buffer | np.ndarray | np.generic)
     return as_array(value) if not known and hasattr(value, "__array__") else value
 

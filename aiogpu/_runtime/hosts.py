@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,16 @@ def check_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
+def check_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """The bytes of an empty array. No memory limit guards its other sizes, but NumPy has one."""
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+        raise ArgumentError(
+            f"shape {shape} is too large for a NumPy array of {dtype}, empty though it is: "
+            f"its other sizes may come to at most {sys.maxsize:,} bytes"
+        )
+    return 0
+
+
 def check_dtype(dtype: Any) -> np.dtype[Any]:
     """The dtype as a device holds it: in native byte order."""
     if type(dtype) is str and dtype in _COMMON:
@@ -45,6 +56,16 @@ def check_dtype(dtype: Any) -> np.dtype[Any]:
     return checked if checked.isnative and checked.kind != "V" else checked.newbyteorder("=")
 
 
+class _Exporter:
+    """NumPy 1 looks for `__dlpack__` on the type, where a proxy or a namespace doesn't have it."""
+
+    def __init__(self, host: Any) -> None:
+        self._host = host
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._host.__dlpack__(**options)
+
+
 def as_array(host: Any) -> np.ndarray:
     if type(host) is np.ndarray:
         return host
@@ -54,7 +75,7 @@ def as_array(host: Any) -> np.ndarray:
         if isinstance(host, bytes):
             return np.frombuffer(host, np.uint8)
         if hasattr(host, "__dlpack__") and not isinstance(host, np.ndarray):
-            return np.from_dlpack(host)
+            return np.from_dlpack(_Exporter(host))
         return np.asarray(host)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise ArgumentError(
@@ -104,6 +125,14 @@ def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     except (TypeError, ValueError, ArithmeticError):
         pass
     raise ArgumentError(f"{value!r:.80} does not fit dtype {dtype}; convert it yourself")
+
+
+def copy_fields(target: np.ndarray, source: np.ndarray) -> None:
+    """Leaves the padding alone, which NumPy may copy along with records of one dtype."""
+    for name in target.dtype.names or ():
+        copy_fields(target[name], source[name])
+    if target.dtype.names is None:
+        target[...] = source
 
 
 def copy_range(array: np.ndarray, start: int, flat: np.ndarray, into_array: bool) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from aiogpu._errors import Error
 from aiogpu._runtime.calls import Call, record, refuse_slots, take_leases
 from aiogpu._runtime.geometry import Size, shape_of
+from aiogpu._runtime.parameters import Parameter
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.work import Op
 
@@ -30,6 +32,16 @@ class Kernel:
     def name(self) -> str:
         return self._name
 
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """What it takes, in order: each name's `kind`, `readonly` and `dtype`. Once it is built."""
+        build, name = self._build, self._name
+        if name not in build.loaded_plans:
+            raise build.error_of(name) or Error(
+                f"kernel {name!r} is still building; `await` it before you ask what it takes"
+            )
+        return build.plan_of(name).parameters
+
     def __call__(
         self, size: Size, /, *args: Any, local: int | tuple[int, ...] | None = None, **named: Any
     ) -> Task:
@@ -37,7 +49,8 @@ class Kernel:
         plan = self._plan
         if plan is not None:
             try:
-                key, data = plan.pack(size, local, plan.arrange(args, named) if named else args)
+                whole = plan.arrange(args, named) if named or len(args) != plan.count else args
+                key, data = plan.pack(size, local, whole)
                 op = plan.ops.get(key)
             except Exception:
                 op = None  # found again below, and explained

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import inspect
 import math
-import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiogpu._backends.seam import LoadedKernel, Region
 from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
-from aiogpu._languages.signature import Parameter
-from aiogpu._runtime import values
+from aiogpu._languages.signature import Parameter, Type
+from aiogpu._log import logger
+from aiogpu._runtime import layouts, parameters, values
 from aiogpu._runtime.buffer import Buffer
 from aiogpu._runtime.calls import refuse_slots
-from aiogpu._runtime.geometry import Local, Shape, grid_of, key_of, shape_of
+from aiogpu._runtime.geometry import Local, Shape, grid_of, shape_of
+from aiogpu._runtime.packer import make_packer
 from aiogpu._runtime.pool import View
 from aiogpu._runtime.values import Misfit
 from aiogpu._scheduling.ranges import Span
@@ -33,6 +34,10 @@ if TYPE_CHECKING:
 
 _OPS_KEPT = 16384
 _SHAPES_KEPT = 256
+# NumPy's names for these numbers are OpenCL's for vectors.
+_OPENCL_NAMES = {
+    "float16": "half", "int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort",
+}  # fmt: skip
 
 
 class Plan:
@@ -42,7 +47,9 @@ class Plan:
         self.signature = kernel.signature
         self.shared = shared if kernel.signature.uses_globals else None  # the program's variables
         self._vulkan = engine.info.backend == "vulkan"
-        self._names = [parameter.name for parameter in kernel.signature.parameters]
+        self.count = len(kernel.signature.parameters)
+        self.arrange = parameters.Order(kernel.signature).arrange
+        self._fitting: set[tuple[str, np.dtype[Any]]] = set()  # records that have been compared
         self._grids: dict[Shape, Any] = {}
         self._costs: dict[int, Cost] = {}
         self.ops: dict[object, Op] = {}
@@ -53,27 +60,9 @@ class Plan:
     def __del__(self) -> None:
         self._engine.leave_note(self._engine.repeats.clear)
 
-    def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        """All the arguments, in the kernel's order."""
-        rest = self._names[len(args) :]
-        if len(args) + len(named) == len(self._names):
-            try:
-                return (*args, *[named[name] for name in rest])
-            except KeyError:
-                pass
-        unknown = [name for name in named if name not in self._names]
-        twice = [name for name in named if name not in rest]
-        missing = [name for name in rest if name not in named]
-        if unknown:
-            problem = f"has no argument {unknown[0]!r}"
-        elif twice:
-            problem = f"got argument {twice[0]!r} twice"
-        elif missing:
-            problem = f"is missing {', '.join(map(repr, missing))}"
-        else:
-            problem = f"takes {len(self._names)} arguments after the size, got {len(args)}"
-        call = ", ".join(["size", *self._names])
-        raise ArgumentError(f"{self.signature.name} {problem}; call it as ({call})")
+    @cached_property
+    def parameters(self) -> Mapping[str, parameters.Parameter]:
+        return parameters.describe(self.signature.parameters)
 
     def prepare(
         self, size: Any, local: Any, args: Sequence[Any], named: Mapping[str, Any]
@@ -87,7 +76,7 @@ class Plan:
         shape = shape_of(size, local)
         args = self.arrange(args, named)
         if self.pack is _not_made_yet:
-            self.pack = _make_packer(signature.parameters, signature.push_size, self._vulkan)
+            self.pack = make_packer(signature.parameters, signature.push_size, self._vulkan)
         try:
             key, data = self.pack(size, local, args)
         except Exception:
@@ -112,7 +101,10 @@ class Plan:
         for parameter, arg in zip(self.signature.parameters, args, strict=True):
             kind = parameter.kind
             try:
-                if kind == "local":
+                if arg is parameters.LEFT_OUT:
+                    if kind != "value":
+                        bound.append(4 if kind == "local" else None)  # OpenCL refuses 0 bytes
+                elif kind == "local":
                     if type(arg) is not Local:
                         raise Misfit(f"expects aiogpu.Local(nbytes), got {values.describe(arg)}")
                     local_memory += arg.nbytes
@@ -166,13 +158,11 @@ class Plan:
                 cure = "; `await` it first"
             raise Misfit(f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}")
         view, limits = arg._view_on(self._engine), self._engine.info.limits
-        if not values.holds(view.dtype, wanted) and not any(
-            values.holds(view.dtype, alias) for alias in parameter.aliases
-        ):
-            raise Misfit(
-                f"expects a buffer of {wanted.name}, got one of {view.dtype}; convert the data to "
-                f"{values.dtype_for(wanted)}, or use `buffer.view(dtype)` to pass the same bytes"
-            )
+        if view.dtype.kind not in "Vc":
+            _check_dtype(parameter, view.dtype)
+        elif (parameter.name, view.dtype) not in self._fitting:
+            self._warn_of_casts(parameter, view.dtype, _check_dtype(parameter, view.dtype))
+            self._fitting.add((parameter.name, view.dtype))
         size = view.region.size
         row = math.prod(arg.shape[1:]) * view.dtype.itemsize
         if (
@@ -200,6 +190,43 @@ class Plan:
             raise Misfit(f"has {size} bytes, but {wanted.name} needs {least}")
         return view
 
+    def _warn_of_casts(self, parameter: Parameter, dtype: np.dtype[Any], kind: Type) -> None:
+        # Not refused, as kernels do keep floats in integers, for the sake of atomics.
+        if member := layouts.reinterpreted(dtype, kind):
+            logger().warning(
+                "a record's member is read as another kind of number",
+                kernel=self.signature.name,
+                argument=parameter.name,
+                member=member,
+                cure=f"make the array with kernel.parameters[{parameter.name!r}].dtype, or pass "
+                "`buffer.view('u1')` if the same bits are meant",
+            )
+
+
+def _check_dtype(parameter: Parameter, dtype: np.dtype[Any]) -> Type:
+    """The first of its declared types that a buffer of this dtype can stand for."""
+    wanted = parameter.type
+    for kind in (wanted, *parameter.aliases):
+        whole_block = parameter.whole_block and kind is wanted
+        if values.holds(dtype, kind) and not layouts.mismatch(dtype, kind, whole_block):
+            return kind
+    if values.holds(dtype, wanted):
+        why = layouts.mismatch(dtype, wanted, parameter.whole_block)
+        raise Misfit(
+            f"expects a buffer of {wanted.name}, but {why}. Make the array with "
+            f"kernel.parameters[{parameter.name!r}].dtype, which is "
+            f"np.{layouts.dtype_of(parameter)!r}, or use `buffer.view('u1')` to pass the same bytes"
+        )
+    expected, got = wanted.name, str(dtype)
+    if wanted.element is not None and expected in _OPENCL_NAMES:
+        expected += f" (a vector of {wanted.count} {wanted.element.name}s)"
+        if got in _OPENCL_NAMES:
+            got += f" (NumPy's name for {_OPENCL_NAMES[got]})"
+    raise Misfit(
+        f"expects a buffer of {expected}, got one of {got}; convert the data to "
+        f"{values.dtype_for(wanted)}, or use `buffer.view(dtype)` to pass the same bytes"
+    )
+
 
 def _extent(parameter: Parameter) -> int:
     members = parameter.type.members
@@ -214,57 +241,3 @@ def _discard(ops: dict[object, Op]) -> Any:
     while ops:
         ops.popitem()
         yield
-
-
-def _make_packer(
-    parameters: Sequence[Parameter], push_size: int, vulkan: bool
-) -> Callable[..., tuple[object, bytes]]:
-    # Only indices go into the code, never a name from the user's source.
-    scope: dict[str, Any] = {"key_of": key_of, "Buffer": Buffer, "Local": Local}
-    lines = [
-        "if type(size) is not int: size = key_of(size)",
-        "if local is not None and type(local) is not int: local = key_of(local)",
-    ]
-    keys, blocks, fields = ["size", "local"], [], []
-    for index, parameter in enumerate(parameters):
-        arg, convert, kind = f"a{index}", f"c{index}", parameter.type
-        if parameter.kind == "buffer":
-            keys.append(f"{arg}._span, {arg}._shape" if values.is_padded(kind) else f"{arg}._span")
-        elif parameter.kind == "local":
-            keys.append(f"({arg}.nbytes if type({arg}) is Local else None)")
-        elif parameter.kind == "uniform":
-            scope[convert] = partial(values.pack, kind=kind)
-            keys.append(f"({arg}._span if isinstance({arg}, Buffer) else 0)")
-            blocks.append(f" + (b'' if isinstance({arg}, Buffer) else {convert}({arg}))")
-        elif kind.kind == "scalar":
-            scope[convert] = partial(values.scalar, kind=kind)
-            exact = "float" if kind.dtype[0] == "f" else "int"
-            lines.append(f"if type({arg}) is not {exact}: {arg} = {convert}({arg})")
-            fields.append((parameter.offset if vulkan else 0, index, values.CODES[kind.dtype]))
-        else:
-            scope[convert] = partial(values.pack, kind=kind)
-            lines.append(f"{arg} = {convert}({arg})")
-            fields.append((parameter.offset if vulkan else 0, index, f"{kind.size}s"))
-    fields.sort()
-    layout = "="
-    for position, (offset, _, code) in enumerate(fields):
-        # The next member may begin in this one's trailing padding.
-        if vulkan and code.endswith("s"):
-            end = fields[position + 1][0] if position + 1 < len(fields) else push_size
-            code = f"{min(int(code[:-1]), end - offset)}s"
-        layout += f"{max(offset - struct.calcsize(layout), 0)}x{code}"
-    if vulkan:
-        layout += f"{-(-push_size // 4) * 4 - struct.calcsize(layout)}x"
-    scope["pack"] = struct.Struct(layout).pack
-    packed = ", ".join(f"a{index}" for _, index, _ in fields)
-    lines.append(f"return ({', '.join(keys)},), pack({packed}){''.join(blocks)}")
-    names = "".join(f"a{index}, " for index in range(len(parameters)))
-    head = f"def packer(size, local, args):\n ({names}) = args"
-    exec(_compile("\n ".join([head, *lines])), scope)
-    packer: Callable[..., tuple[object, bytes]] = scope.pop("packer")
-    return packer
-
-
-@cache
-def _compile(source: str) -> Any:
-    return compile(source, "<aiogpu argument packer>", "exec")

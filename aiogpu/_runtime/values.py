@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 
 from aiogpu._languages.signature import Type
+from aiogpu._runtime import layouts
+from aiogpu._runtime.parameters import LEFT_OUT
+
+MAX_BYTES = 1 << 24  # of an array in a value. It is copied at the call, on the loop
 
 CODES = {
     "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q",
@@ -14,6 +18,7 @@ CODES = {
 }  # fmt: skip
 _INTEGERS = (int, np.integer, np.bool_)
 _NUMBERS = (*_INTEGERS, float, np.floating)
+_COMPLEX_MEMBERS = (["real", "imag"], ["re", "im"], ["r", "i"], ["x", "y"])
 
 
 class Misfit(Exception):
@@ -31,6 +36,8 @@ def describe(value: Any) -> str:
 
 
 def scalar(value: Any, kind: Type) -> int | float:
+    if value is LEFT_OUT:
+        return 0
     if isinstance(value, np.ndarray) and not value.shape:
         value = value[()]
     is_float = kind.dtype[0] == "f"
@@ -47,7 +54,8 @@ def scalar(value: Any, kind: Type) -> int | float:
 
 def pack(value: Any, kind: Type) -> bytes:
     out = bytearray(kind.size)
-    _pack_into(out, 0, value, kind)
+    if value is not LEFT_OUT:
+        _pack_into(out, 0, value, kind)
     return bytes(out)
 
 
@@ -58,6 +66,9 @@ def holds(dtype: np.dtype[Any], element: Type) -> bool:
     if element.kind == "array":
         assert element.element is not None
         if dtype.kind == "V":
+            inner = layouts.innermost(element)
+            if inner.kind != "scalar" and dtype.itemsize == inner.size:
+                return True  # rows of structs, with a record for each struct
             return dtype.itemsize == element.size and all(
                 holds(dtype[name].base, element.element) for name in dtype.names or ()
             )
@@ -89,7 +100,14 @@ def _numbers(element: Type) -> tuple[int, Type]:
 
 
 def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
-    if kind.kind == "scalar":
+    if isinstance(value, np.ndarray | np.void) and value.nbytes > MAX_BYTES:
+        raise Misfit(
+            f"expects {kind.name}, got {describe(value)}, and a value has at most "
+            f"{MAX_BYTES:,} bytes; upload it with `await gpu.array(...)`"
+        )
+    if (raw := _as_laid_out(value, kind)) is not None:
+        out[offset : offset + len(raw)] = raw
+    elif kind.kind == "scalar":
         struct.pack_into("=" + CODES[kind.dtype], out, offset, scalar(value, kind))
     elif kind.kind == "array":
         assert kind.element is not None
@@ -103,9 +121,30 @@ def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
                 raise Misfit(f"member {member.name!r} {misfit}") from None
     elif isinstance(value, bytes) and len(value) == kind.size > 0:
         out[offset : offset + kind.size] = value
+    elif kind.dtype:  # a complex number
+        half = kind.size // 2
+        part = Type("scalar", kind.name, half, f"f{half}")
+        number = value[()] if isinstance(value, np.ndarray) and not value.shape else value
+        pair = (number, 0) if isinstance(number, _NUMBERS) else number
+        _pack_into(out, offset, pair, Type("array", kind.name, kind.size, "", part, 2, half))
     else:
         cure = f"pass exactly {kind.size} bytes" if kind.size else "pass it in a buffer instead"
         raise Misfit(f"has type {kind.name}, whose layout aiogpu can't tell; {cure}")
+
+
+def _as_laid_out(value: Any, kind: Type) -> bytes | None:
+    """The bytes of a padded array or a union that was made with `kernel.parameters`."""
+    if kind.kind == "opaque" and isinstance(value, np.void | np.ndarray):
+        fits = value.dtype == np.dtype((np.void, kind.size)) and not value.shape and kind.size
+        return value.tobytes() if fits else None
+    if kind.kind != "array" or not isinstance(value, np.ndarray) or value.ndim < 2:
+        return None
+    dtype, counts, inner = layouts.laid_out(kind), [], kind
+    while inner.element is not None:
+        counts.append(inner.count)
+        inner = inner.element
+    fits = (value.dtype, value.shape) == (dtype.base, dtype.shape) and dtype.shape != tuple(counts)
+    return value.tobytes() if fits else None
 
 
 def _items(value: Any, kind: Type) -> list[Any]:
@@ -129,6 +168,8 @@ def _members(value: Any, kind: Type) -> list[Any]:
         value = value[()]
     if isinstance(value, np.void) and value.dtype.names:
         value = {name: value[name] for name in value.dtype.names}
+    if isinstance(value, complex | np.complexfloating) and names in _COMPLEX_MEMBERS:
+        return [value.real, value.imag]
     if isinstance(value, Mapping):
         if set(value) != set(names):
             raise Misfit(f"expects {kind.name} with members {names}, got {list(value)}")

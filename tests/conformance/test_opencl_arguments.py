@@ -61,10 +61,8 @@ async def counter(gpu):
     build = functools.partial(gpu.build, COUNTER, options=["-cl-std=CL2.0"])
     try:
         await build()
-    except aiogpu.BuildError:
-        if gpu.info.kind == "cpu":
-            raise
-        pytest.skip("program-scope variables are optional, and this device has none")
+    except aiogpu.BuildError:  # an OpenCL 3 driver need not take 2.0
+        build = functools.partial(gpu.build, COUNTER, options=["-cl-std=CL3.0"])
     return build
 
 
@@ -206,7 +204,8 @@ async def test_program_variables_order_replays_made_while_building(gpu, counter,
 async def test_a_kernels_own_local_array_over_the_limit_is_refused(gpu):
     source = f"""kernel void k(global int *y) {{
         local int t[{gpu.info.limits.max_local_memory}];
-        t[y[1]] = 1; barrier(CLK_LOCAL_MEM_FENCE); y[0] = t[y[2]]; }}"""
+        t[y[1]] = y[0]; barrier(CLK_LOCAL_MEM_FENCE); y[0] = t[y[2]]; }}"""
+    # The value comes from memory: NVIDIA's compiler drops an array that only ever holds a constant.
     with pytest.raises((aiogpu.ArgumentError, aiogpu.BuildError), match=r"local|shared"):
         await gpu.build(source).k(1, await gpu.zeros(3, "i4"))
 

@@ -72,6 +72,7 @@ class Context:
         self.quirks = quirks_of(device.platform.name)
         # A fill's pattern is at most the device's widest vector, which has 16 elements.
         self.max_pattern = 128 if target.features & {"int64", "float64"} else 64
+        self.max_constant_size: int = device.max_constant_buffer_size
         self.garbage = Garbage()
         self.objects = Handles()
         self.queues: list[c_void_p] = []

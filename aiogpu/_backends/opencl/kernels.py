@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_size_t
+from types import SimpleNamespace
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
@@ -12,6 +13,7 @@ from aiogpu._backends.opencl.context import Context, Owned
 from aiogpu._languages.signature import Signature
 
 _POINTER_SIZE = c_size_t(ctypes.sizeof(ctypes.c_void_p))
+NULL = SimpleNamespace(reference=None)  # as an argument, for a pointer that is never used
 
 
 class Kernel:

@@ -10,8 +10,9 @@ from typing import Any
 
 from aiogpu._backends.opencl.api import classify
 from aiogpu._backends.opencl.context import Context
-from aiogpu._backends.opencl.kernels import Kernel
+from aiogpu._backends.opencl.kernels import NULL, Kernel
 from aiogpu._backends.seam import Grid, Region
+from aiogpu._errors import ArgumentError, DeviceLostError, Error
 
 _SIZES = struct.Struct("3N")  # ctypes passes bytes quicker than it does an array
 
@@ -31,7 +32,9 @@ class Launch:
     def arguments(self) -> list[Any]:
         if self._arguments is None:
             argument = self._context.argument
-            self._arguments = [r if type(r) is int else argument(r) for r in self._regions]
+            self._arguments = [
+                r if type(r) is int else NULL if r is None else argument(r) for r in self._regions
+            ]
         return self._arguments
 
     def enqueue(self, queue: c_void_p, data: bytes, event: Any) -> None:
@@ -44,7 +47,26 @@ class Launch:
             queue, kernel.handle, self.dimensions, None, self.items, self.local, 0, None, event
         )
         if status:
-            raise classify(status, kernel.doing)
+            raise self.refusal(classify(status, kernel.doing))
+
+    def refusal(self, error: Error) -> Error:
+        """Some drivers take a `constant` buffer over their limit; others only give a status."""
+        signature, limit = self.kernel.signature, self._context.max_constant_size
+        pointers = (parameter for parameter in signature.parameters if parameter.kind != "value")
+        sizes = {
+            parameter.name: region.size
+            for parameter, region in zip(pointers, self._regions, strict=True)
+            if parameter.constant and region is not None
+        }
+        if sum(sizes.values()) <= limit or isinstance(error, DeviceLostError):
+            return error
+        refusal = ArgumentError(
+            f"{signature.name}: the driver refused {sum(sizes.values()):,} bytes of `constant` "
+            f"memory in {', '.join(map(repr, sizes))}, over this device's max_uniform_size of "
+            f"{limit:,}; declare it `global const`, or pass a slice"
+        )
+        refusal.__cause__ = error.__cause__
+        return refusal
 
 
 class Transfer:

@@ -42,7 +42,9 @@ class Descriptors:
     def __init__(self, context: Context, signature: Signature, create: Callable[..., Any]) -> None:
         self._context = context
         self._create = create
-        self._bound = bound = [p for p in signature.parameters if p.kind != "value"]
+        self._bound = bound = [
+            p for p in signature.parameters if p.kind != "value" and not p.unused
+        ]
         numbers = {parameter.set for parameter in bound}
         # Only one set of a layout can be pushed.
         self.pushes = len(numbers) == 1 and len(bound) <= context.max_push_descriptors

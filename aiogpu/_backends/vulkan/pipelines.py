@@ -41,6 +41,7 @@ class Pipeline:
         self._context = context
         self._objects = Objects(context)
         self.push_size = -(-signature.push_size // 4) * 4
+        self.binds_all = not any(p.unused and p.kind != "value" for p in signature.parameters)
 
     def __del__(self) -> None:
         self._context.garbage.add(self._objects.destroy)
@@ -146,8 +147,8 @@ def _specialisation(structs: Structs, part: Part) -> Any:
 
 
 def _check_limits(signature: Signature, limits: Any) -> None:
-    kinds = [parameter.kind for parameter in signature.parameters]
-    bound = [p for p in signature.parameters if p.kind != "value"]
+    bound = [p for p in signature.parameters if p.kind != "value" and not p.unused]
+    kinds = [parameter.kind for parameter in bound]
     uniform = max((p.type.size for p in bound if p.kind == "uniform"), default=0)
     # One limit is for a stage and one for the whole layout, and either may be the lower.
     buffers = min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers)

@@ -11,6 +11,7 @@ from aiogpu._backends.vulkan.context import Allocation
 from aiogpu._backends.vulkan.descriptors import Sets, describe
 from aiogpu._backends.vulkan.pipelines import Pipeline
 from aiogpu._backends.vulkan.recording import Recording
+from aiogpu._languages.signature import Parameter
 from aiogpu._scheduling.work import Command
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
@@ -30,12 +31,16 @@ class Launch:
         self.kept: tuple[bytes, Recording] | None = None  # a recording of it alone, with its data
         # With uniform blocks in the command's data: for each binding its bytes, or their size.
         self.blocks: list[bytes | int] = []
+        parameters: Sequence[Parameter] = pipeline.signature.parameters
+        if not pipeline.binds_all:
+            arguments = [a for a, p in zip(arguments, parameters, strict=False) if not p.unused]
+            parameters = [parameter for parameter in parameters if not parameter.unused]
         for region in arguments:
             if region is not None and region.binding is None:
                 region.binding = describe(region.allocation, region.offset, region.size)
         if None in arguments:
             self._infos = b""
-            for region, parameter in zip(arguments, pipeline.signature.parameters, strict=False):
+            for region, parameter in zip(arguments, parameters, strict=False):
                 self.blocks.append(region.binding if region else parameter.type.size)
         else:
             self._infos = b"".join([region.binding for region in arguments])

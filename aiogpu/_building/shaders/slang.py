@@ -8,6 +8,7 @@ import tempfile
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from aiogpu._building.shaders import slang_entries
 from aiogpu._building.shaders.slang_files import DecodingFiles, need_decoding
 from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError, UnsupportedError
@@ -44,7 +45,7 @@ def _session(path: str) -> tuple[ctypes.CDLL, int]:
     """A session takes a third of a second to make, so a worker keeps it."""
     try:
         library = ctypes.CDLL(path)
-        for name, (result, *arguments) in _FUNCTIONS.items():
+        for name, (result, *arguments) in (*_FUNCTIONS.items(), *slang_entries.FUNCTIONS.items()):
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
@@ -119,6 +120,9 @@ def _compile(path: str, unit: Unit, main: Path, options: list[str]) -> tuple[byt
             return None, log
         size = c_size_t()
         code = library.spGetCompileRequestCode(request, ctypes.byref(size))
-        return ctypes.string_at(code, size.value) if code else b"", log
+        if not code:
+            return b"", log
+        spirv = ctypes.string_at(code, size.value)
+        return slang_entries.list_parameters(library, request, spirv), log
     finally:
         library.spDestroyCompileRequest(request)

@@ -18,6 +18,7 @@ KERNEL_NAME = "aiogpu_probe"
 
 _BUILTINS = [*BUILTIN_TYPES.items(), ("signed char", BUILTIN_TYPES["char"])]
 _EXTENSIONS = {"double": "cl_khr_fp64", "half": "cl_khr_fp16"}
+_COMPLEX = {8: "cfloat_t", 16: "cdouble_t"}  # pyopencl's, by size: unions that a macro declares
 _MAX_STEPS = 16 * MAX_TYPE_MEMBERS  # of all the work on one probe
 
 
@@ -35,6 +36,7 @@ class _Question:
     alignment: int
     sizes: list[int]  # its own, then that of its elements, and so on
     builtin: int
+    names: list[str]  # what its type may be called
     # What the innermost element may be, each with the answer to whether it is.
     candidates: list[tuple[int, "_Question"]] = field(default_factory=list)
     members: list["_Question"] | None = None
@@ -153,10 +155,8 @@ class Probe:
         if depth + declarator.rank > 2 * MAX_TYPE_DEPTH:  # each level is a member and its type
             raise _TooLargeError
         # Other types are asked about first, as they are not under this one's #if.
-        shapes = [
-            (shape, self._ask_type(shape, depth + 1))
-            for shape in self._reach(declarator.mentions)[1]
-        ]
+        names, found = self._reach(declarator.mentions)
+        shapes = [(shape, self._ask_type(shape, depth + 1)) for shape in found]
         guard = self._guard(declarator.condition)
         element = value + "[0]" * declarator.rank
         members = None
@@ -181,6 +181,7 @@ class Probe:
             builtin=self._slot(
                 " + ".join(f"AIOGPU_KIND_{s}({element})" for s in ("", *_EXTENSIONS))
             ),
+            names=names,
             members=members,
         )
         for shape, answer in shapes:
@@ -232,6 +233,8 @@ def _read_element(question: _Question, size: int, answers: Sequence[int]) -> Typ
         builtin = _BUILTINS[code - 1][1]
         return builtin if builtin.size == size else opaque
     if question.members is None:
+        if _COMPLEX.get(size) in question.names:
+            opaque = replace(opaque, dtype=f"c{size}")
         matches = [
             replace(_read(candidate, answers), name=candidate.name)
             for slot, candidate in question.candidates

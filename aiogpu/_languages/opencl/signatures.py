@@ -96,14 +96,20 @@ def make_signature(
         type_ = _look_up(base, types)
         if what := _unsupported(argument, types):
             reasons.append(f"argument '{argument.name}' is {what}")
-            parameters.append(Parameter(argument.name, "unsupported", Type("opaque", base, 0)))
+            opaque = Type("opaque", base, 0)
+            parameters.append(
+                Parameter(argument.name, "unsupported", opaque, argument.const, lacks=what)
+            )
         elif argument.address == "private":
             parameters.append(Parameter(argument.name, "value", type_))
         elif argument.address == "local":
             parameters.append(Parameter(argument.name, "local", type_))
         else:
-            readonly = argument.const or argument.address == "constant"
-            parameters.append(Parameter(argument.name, "buffer", type_, readonly))
+            constant = argument.address == "constant"
+            readonly = argument.const or constant
+            parameters.append(
+                Parameter(argument.name, "buffer", type_, readonly, constant=constant)
+            )
     return Signature(
         name,
         tuple(parameters),

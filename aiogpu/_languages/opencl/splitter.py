@@ -71,12 +71,8 @@ def split(
     """Plan the parts of normalised `text`, given every header that it may include."""
     check_source_size(len(text))
     others = list(headers.values() if isinstance(headers, Mapping) else headers)
-    files = [list(lex(each)) for each in (text, *others)]
-    macros = _collect_macros(files, dict(defines))
     try:
-        _check_readable([text, *others], files, macros)
-        complete = whole_declaration_macros(macros)
-        items, *included = (Scanner(macros, complete).scan(file) for file in files)
+        macros, files, (items, *included) = read_items([text, *others], dict(defines))
     except UnsureError:
         # Assuming variables is the safe side: it only keeps launches from overlapping.
         return Plan(text, (), "its preprocessing is too hard to follow", uses_globals=True)
@@ -95,6 +91,17 @@ def split(
     for file in directives:
         roots.update(t for each in file if each.name != "define" for t in tokenize(each.rest))
     return _SplitPlan(text, items, meanings, directives[0], macros, roots)
+
+
+def read_items(
+    texts: list[str], defines: dict[str, str]
+) -> tuple[Macros, list[Lexemes], list[list[Item]]]:
+    """The macros of a source and its headers, and each file's lexemes and items."""
+    files = [list(lex(each)) for each in texts]
+    macros = _collect_macros(files, defines)
+    _check_readable(texts, files, macros)
+    complete = whole_declaration_macros(macros)
+    return macros, files, [Scanner(macros, complete).scan(file) for file in files]
 
 
 def leave_out(text: str, gaps: Sequence[int]) -> str:

@@ -22,6 +22,8 @@ _OPAQUE: dict[int, str] = {
     Op.TypeSampler: "samplers",
 }
 _ADDRESSES = "device addresses"
+_ONE_FILE = (5, 11)  # HLSL and Slang, whose entry points all see every global
+SLANG_PARAMETERS = "entryPointParams"  # the struct in which it gathers an entry point's parameters
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Kernels:
         self._layouts = Layouts(module, constants.length)
         self._steps = 0
         self._scalar_layout = False
+        self._reads: dict[tuple[int, int], set[int] | None] = {}
+        languages = {item.words[0] for item in module.preamble if item.op == Op.Source}
+        self._shared = [
+            id
+            for id in (() if languages.isdisjoint(_ONE_FILE) else module.variables)
+            if module.name(id).partition(".")[0] != SLANG_PARAMETERS
+        ]
         # What aiogpu lacks for a type, a variable or a function.
         self._lacks = dict.fromkeys(module.forward_pointers, _ADDRESSES)
         for item in module.preamble:
@@ -57,10 +66,7 @@ class Kernels:
         module = self._module
         functions, used = self._reach(entry.words[1])
         lacks = {self._lacks[id] for id in (*used, *functions) if id in self._lacks}
-        declared = list(used)
-        if len(module.entries) == 1:
-            # Users count what they wrote, used or not; but they could not pass an image.
-            declared += sorted(module.variables.keys() - set(used) - self._lacks.keys())
+        declared = used + self._unused(entry, used)
         bindings: dict[tuple[int, int], list[int]] = {}
         for id in declared:
             if self._storage(id) in _BOUND:
@@ -73,7 +79,7 @@ class Kernels:
             if len(kinds) > 1:
                 lacks.add(f"descriptors of different kinds at set {place[0]}, binding {place[1]}")
             alike = [id for id in ids if self._kind(id) == self._kind(ids[0])]
-            parameters.append(self._binding(place, alike))
+            parameters.append(replace(self._binding(place, alike), unused=not kinds))
         pushed = [id for id in declared if self._storage(id) == Storage.PushConstant]
         if len(in_use.intersection(pushed)) > 1:
             raise BuildError(
@@ -82,11 +88,22 @@ class Kernels:
         values: list[Parameter] = []
         if pushed and pushed[0] not in self._lacks:
             members = self._block(pushed[0], uniform=False).members
-            values = [Parameter(m.name, "value", m.type, True, offset=m.offset) for m in members]
+            read = self._members_read(pushed[0], functions)
+            values = [
+                Parameter(m.name, "value", m.type, True, offset=m.offset, unused=not is_read)
+                for m, is_read in ((m, read is None or i in read) for i, m in enumerate(members))
+            ]
+        # Among several entry points, what one doesn't use must not take a name from what it does.
+        last = [len(module.entries) > 1 and parameter.unused for parameter in parameters]
+        last += [len(module.entries) > 1 and pushed[0] not in in_use for _ in values]
+        parameters += values
         taken = {"local": 1}  # a launch keeps that keyword for itself
+        for index in sorted(range(len(parameters)), key=last.__getitem__):
+            name = unique(parameters[index].name, taken)
+            parameters[index] = replace(parameters[index], name=name)
         signature = Signature(
             entry.text,
-            tuple(replace(item, name=unique(item.name, taken)) for item in parameters + values),
+            tuple(parameters),
             self._constants.local_size(entry),
             push_size=max((value.offset + value.type.size for value in values), default=0),
             unsupported=f"it uses {' and '.join(sorted(lacks))}" if lacks else "",
@@ -94,6 +111,33 @@ class Kernels:
         shared = [module.pointee(id) for id in used if self._storage(id) == Storage.Workgroup]
         memory = sum(self._layouts.packed_size(type.result) for type in shared)
         return Kernel(entry, signature, functions, used, memory, self._scalar_layout)
+
+    def _unused(self, entry: Instruction, used: list[int]) -> list[int]:
+        """Users count what they wrote, used or not; but they could not pass an image."""
+        module = self._module
+        if len(module.entries) == 1:
+            return sorted(module.variables.keys() - set(used) - self._lacks.keys())
+        self._spend(len(self._shared))
+        taken = {self._place(id) for id in used if self._storage(id) in _BOUND}
+        return [
+            id
+            for id in sorted({*entry.ids()[1:], *self._shared} - set(used) - self._lacks.keys())
+            if self._storage(id) == Storage.PushConstant
+            or (Decoration.Binding in module.decorations(id) and self._place(id) not in taken)
+        ]
+
+    def _members_read(self, block: int, functions: set[int]) -> set[int] | None:
+        """The indices of the members that this code may read. None for all."""
+        module, read = self._module, set()
+        for id in functions:
+            if block not in module.functions[id].variables:
+                continue
+            if (id, block) not in self._reads:
+                self._reads[id, block] = _members_named(module, id, block)
+            if (members := self._reads[id, block]) is None:
+                return None
+            read |= members
+        return read
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
@@ -154,8 +198,7 @@ class Kernels:
 
     def _name(self, id: int) -> str:
         module, block = self._module, self._module.pointee(id)
-        # Slang gathers an entry point's parameters in a struct of its own.
-        name = module.name(id).removeprefix("entryPointParams.").removeprefix("globalParams.")
+        name = module.name(id).removeprefix(f"{SLANG_PARAMETERS}.").removeprefix("globalParams.")
         if not name and block.op == Op.TypeStruct and len(block.words) == 2:
             name = module.name(block.result, 0)
         return name or module.name(block.result)
@@ -182,7 +225,9 @@ class Kernels:
         kind = self._kind(ids[0])
         if kind == "unsupported":
             opaque = Type("opaque", self._lacks[ids[0]], 0)
-            return Parameter(name, "unsupported", opaque, set=set, binding=binding)
+            return Parameter(
+                name, "unsupported", opaque, set=set, binding=binding, lacks=opaque.name
+            )
         blocks = [self._block(id, kind == "uniform") for id in ids]
         types = blocks if kind == "uniform" else list(map(_element, blocks))
         first, *aliases = dict.fromkeys(types) if len(types) > 1 else types
@@ -195,6 +240,7 @@ class Kernels:
             binding=binding,
             aliases=tuple(aliases),
             min_size=max(block.size for block in blocks),
+            whole_block=first is blocks[0],
         )
 
     def _is_readonly(self, id: int) -> bool:
@@ -203,6 +249,17 @@ class Kernels:
         return Decoration.NonWritable in marks(id) or all(
             Decoration.NonWritable in marks(block.result, index) for index in members
         )
+
+
+def _members_named(module: Module, function: int, block: int) -> set[int] | None:
+    members = set()
+    for item in module.functions[function].body:
+        if block in item.ids() and not module.is_non_semantic(item):
+            is_chain = item.op in (Op.AccessChain, Op.InBoundsAccessChain) and len(item.words) > 3
+            if not is_chain or (index := module.defined[item.words[3]]).op != Op.Constant:
+                return None
+            members.add(index.words[2])
+    return members
 
 
 def _element(block: Type) -> Type:
