@@ -16,7 +16,7 @@ from typing import Any
 
 import aiogpu
 from aiogpu._backends.discovery import select
-from benchmarks import clients, growth, launches, memory, stalls
+from benchmarks import clients, growth, launches, memory, stalls, varied
 from benchmarks.measure import Row
 from benchmarks.peers import Peers
 
@@ -24,8 +24,10 @@ SECTIONS = {
     section.__name__: section
     for section in (
         stalls.stalls,
+        varied.varied,
         launches.launches,
         launches.replays,
+        clients.requests,
         clients.clients,
         memory.transfers,
         memory.allocation,

@@ -12,14 +12,16 @@ RIVALS = ("pyopencl", "wgpu-py", "CuPy")
 
 
 def advantages(rows: list[dict]) -> list[tuple[str, str, float]]:
-    """How many times as quick as a peer we are, for each comparison that has a target."""
-    bars = []
+    """How many times as quick as the quickest peer we are, for each kind of work."""
+    bars: dict[tuple[str, str], tuple[str, str, float]] = {}
     for row in rows:
-        if row["peer"].startswith(RIVALS) and row["met"] is not None:
+        if row["peer"].startswith(RIVALS):
             ratio = row["ours"] / row["theirs"]
             label = f"{row['work'].removesuffix(', each')}  ·  {row['peer'].partition(',')[0]}"
-            bars.append((row["backend"], label, ratio if row["unit"].endswith("/s") else 1 / ratio))
-    return bars
+            bar = (row["backend"], label, ratio if row["unit"].endswith("/s") else 1 / ratio)
+            key = row["backend"], row["work"]
+            bars[key] = min(bars.get(key, bar), bar, key=lambda each: each[2])
+    return list(bars.values())
 
 
 def draw(report: dict, path: Path) -> None:
@@ -34,7 +36,7 @@ def draw(report: dict, path: Path) -> None:
     axes.set_yticks(range(len(bars)), [label for _, label, _ in bars])
     axes.invert_yaxis()
     axes.axvline(1, color="#444", linewidth=1, linestyle=":")
-    axes.set_xlabel("times as quick as the peer")
+    axes.set_xlabel("times as quick as the quickest peer")
     axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

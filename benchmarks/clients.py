@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,48 @@ async def _client(gpu: aiogpu.Device, axpy: aiogpu.Kernel) -> Any:
     return request
 
 
+async def _with_new_buffers(
+    gpu: aiogpu.Device, axpy: aiogpu.Kernel, host: np.ndarray
+) -> np.ndarray:
+    async with gpu.stream():
+        x, y = await gpu.array(host), await gpu.zeros(REQUEST, "f4")
+        for _ in range(3):
+            axpy(REQUEST, x, y, 1.0)
+        return await y.read()
+
+
+async def requests(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
+    """Each makes its own buffers, as a web service's handler would."""
+    ways = {"ours": partial(_with_new_buffers, gpu, await build(gpu, "axpy"))}
+    if peers.pyopencl:
+        ways["pyopencl, waiting in a thread"] = peers.pyopencl.request_with_new_buffers
+    if peers.cupy:
+        ways["CuPy, blocking"] = peers.cupy.request_with_new_buffers
+    inputs = [np.arange(REQUEST, dtype="f4") + number for number in range(CLIENTS)]
+    answers: list[tuple[np.ndarray, np.ndarray]] = []
+
+    async def client(request: Any, host: np.ndarray, count: int) -> None:
+        for _ in range(count):
+            answers.append((host, await request(host)))
+
+    def crowd(request: Any) -> Any:
+        return asyncio.gather(*(client(request, host, EACH) for host in inputs))
+
+    alone = {name: partial(client, way, inputs[1], 1) for name, way in ways.items()}
+    times = {name: seconds * 1e6 for name, seconds in (await interleave(20, 50, **alone)).items()}
+    crowds = await interleave(5, **{name: partial(crowd, way) for name, way in ways.items()})
+    rates = {name: CLIENTS * EACH / seconds for name, seconds in crowds.items()}
+    for host, answer in answers:
+        check(answer, 3 * host)
+    for work, unit, figures in (
+        ("a lone request with new buffers", "µs", times),
+        ("256 clients with new buffers", "requests/s", rates),
+    ):
+        ours = figures.pop("ours")
+        for name in figures or [""]:
+            yield Row(gpu.backend, work, ours, unit, name, figures.get(name))
+
+
 async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     axpy = await build(gpu, "axpy")
     crowds = {"ours": [await _client(gpu, axpy) for _ in range(CLIENTS)]}
@@ -51,7 +94,7 @@ async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         for host, got in zip(inputs, by_client, strict=True):
             check(np.array(got), 3 * np.outer(np.arange(1, len(got) + 1), host))
     rates = {name: CLIENTS * EACH / seconds for name, seconds in times.items()}
-    ours, work = rates.pop("ours"), "256 clients: upload, 3 kernels, read"
+    ours, work = rates.pop("ours"), "256 clients that reuse buffers"
     best = max(rates, key=rates.__getitem__, default="")
     for name in rates or [""]:
         target = 3 if name and name == best else None

@@ -45,7 +45,7 @@ async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     )
     each = {name: seconds * 1e6 / COUNT for name, seconds in times.items()}
     for name in rivals or [""]:
-        work, target = "1,000 dependent launches, each", rivals[name][2] if name else None
+        work, target = "the very same launch again", rivals[name][2] if name else None
         yield Row(gpu.backend, work, each["ours"], "µs", name, each.get(name), at_most=target)
 
     singles = {name: rival[1] for name, rival in rivals.items() if rival[1]}

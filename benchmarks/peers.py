@@ -1,6 +1,7 @@
 """The other ways to drive the same device, each set up once, as its best user would."""
 
 import asyncio
+import importlib
 import threading
 from typing import Any
 
@@ -18,12 +19,14 @@ class PyOpenCL:
         self.context = cl.Context([find(info._target)])
         self.queue = cl.CommandQueue(self.context)
         self._program = cl.Program(self.context, OPENCL).build()
-        self.kernel = self._kernel()
+        self.kernel = self.new_kernel("axpy")
         self._x, self._y = self.buffer(np.ones(N, "f4")), self.buffer(np.zeros(N, "f4"))
-        self._bound = self._kernel()
+        self._bound = self.new_kernel("axpy")
         self._bound.set_args(self._x, self._y, 1.0)
         self._count = 0
         self._local = threading.local()
+        tools = importlib.import_module("pyopencl.tools")
+        self.pool = tools.MemoryPool(tools.ImmediateAllocator(self.queue))
 
     def buffer(self, host: np.ndarray) -> Any:
         flags = self.cl.mem_flags
@@ -71,7 +74,7 @@ class PyOpenCL:
 
         def in_thread(host: np.ndarray, out: np.ndarray) -> None:
             if not hasattr(self._local, "own"):
-                self._local.own = (self.cl.CommandQueue(self.context), self._kernel())
+                self._local.own = (self.cl.CommandQueue(self.context), self.new_kernel("axpy"))
             enqueue(*self._local.own, host, out)[-1].wait()
 
         async def request(host: np.ndarray) -> np.ndarray:
@@ -85,8 +88,19 @@ class PyOpenCL:
 
         return request
 
-    def _kernel(self) -> Any:
-        kernel = self.cl.Kernel(self._program, "axpy")
+    async def request_with_new_buffers(self, host: np.ndarray) -> np.ndarray:
+        cl, queue, out = self.cl, self.queue, np.empty(REQUEST, "f4")
+        x, y = self.pool(host.nbytes), self.pool(host.nbytes)
+        upload = cl.enqueue_copy(queue, x, host, is_blocking=False)
+        cl.enqueue_fill_buffer(queue, y, np.float32(0), 0, host.nbytes)
+        for _ in range(3):
+            self.kernel(queue, (REQUEST,), None, x, y, 1.0)
+        await asyncio.to_thread(cl.enqueue_copy(queue, out, y, is_blocking=False).wait)
+        del upload  # sooner, this would have waited for the device
+        return out
+
+    def new_kernel(self, name: str) -> Any:
+        kernel = self.cl.Kernel(self._program, name)
         kernel.set_scalar_arg_dtypes([None, None, np.float32])
         return kernel
 
@@ -158,38 +172,50 @@ class CuPy:
 
         if cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() != info.name:
             raise LookupError("it is on another device")
-        self._cupy = cupy
-        self._kernel = cupy.RawKernel(CUDA, "axpy")
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self.cupy = cupy
+        self.kernel = self.new_kernel("axpy")
+        self.stream = cupy.cuda.Stream(non_blocking=True)
         self._x, self._y = cupy.ones(N, "f4"), cupy.zeros(N, "f4")
         self._count = 0
         cupy.cuda.Device().synchronize()
 
     async def chain(self, count: int) -> None:
-        kernel, x, y, one = self._kernel, self._x, self._y, np.float32(1)
-        with self._stream:
+        kernel, x, y, one = self.kernel, self._x, self._y, np.float32(1)
+        with self.stream:
             for _ in range(count):
                 kernel((N // 64,), (64,), (x, y, one))
-        self._stream.synchronize()
+        self.stream.synchronize()
         self._count += count
 
     def verify(self) -> None:
         check(self._y.get(), self._count)
 
+    def new_kernel(self, name: str) -> Any:
+        return self.cupy.RawKernel(CUDA, name)
+
+    async def request_with_new_buffers(self, host: np.ndarray) -> np.ndarray:
+        """It blocks the loop, as CuPy does."""
+        cupy, one = self.cupy, np.float32(1)
+        with self.stream:
+            x, y = cupy.asarray(host), cupy.zeros(REQUEST, "f4")
+            for _ in range(3):
+                self.kernel((REQUEST // 64,), (64,), (x, y, one))
+            return y.get()
+
     def independent_graph(self, count: int) -> tuple[Any, Any]:
         """Functions that replay a graph captured from one stream, and read what it wrote."""
-        ys = self._cupy.zeros((count, N), "f4")
-        self._kernel.compile()
-        self._cupy.cuda.Device().synchronize()
-        with self._stream:
-            self._stream.begin_capture()
+        ys = self.cupy.zeros((count, N), "f4")
+        self.kernel.compile()
+        self.cupy.cuda.Device().synchronize()
+        with self.stream:
+            self.stream.begin_capture()
             for row in range(count):
-                self._kernel((N // 64,), (64,), (self._x, ys[row], np.float32(1)))
-            graph = self._stream.end_capture()
+                self.kernel((N // 64,), (64,), (self._x, ys[row], np.float32(1)))
+            graph = self.stream.end_capture()
 
         async def replay() -> None:
-            graph.launch(self._stream)
-            self._stream.synchronize()
+            graph.launch(self.stream)
+            self.stream.synchronize()
 
         return replay, ys.get
 

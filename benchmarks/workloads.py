@@ -11,6 +11,8 @@ REQUEST = 1024  # floats in a request: 4 KiB
 OPENCL = """
 kernel void axpy(global const float *x, global float *y, float a) {
     size_t i = get_global_id(0); y[i] += a * x[i]; }
+kernel void shift(global const float *x, global float *y, float a) {
+    size_t i = get_global_id(0); y[i] = x[i] + a; }
 kernel void spin(global uint *y, uint factor, uint rounds) {
     uint v = y[get_global_id(0)];
     for (uint r = 0; r < rounds; r++) v = v * factor + 1u;
@@ -32,6 +34,7 @@ void main() {
     for (uint r = 0; r < rounds; r++) v = v * factor + 1u;
     y[gl_GlobalInvocationID.x] = v; }""",
 }
+GLSL["shift"] = GLSL["axpy"].replace("y[i] += a * x[i]", "y[i] = x[i] + a")
 # wgpu-py is spared the value argument, which would cost it a call for each launch.
 WGSL = """
 @group(0) @binding(0) var<storage, read> x: array<f32>;
@@ -40,7 +43,9 @@ WGSL = """
 fn main(@builtin(global_invocation_id) id: vec3u) { y[id.x] += 1.0 * x[id.x]; }
 """
 CUDA = """extern "C" __global__ void axpy(const float *x, float *y, float a) {
-    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] += a * x[i]; }"""
+    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] += a * x[i]; }
+extern "C" __global__ void shift(const float *x, float *y, float a) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] = x[i] + a; }"""
 
 
 async def build(gpu: aiogpu.Device, name: str) -> aiogpu.Kernel:

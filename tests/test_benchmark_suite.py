@@ -24,6 +24,12 @@ def test_the_suite_prints_a_table_with_json_beside_it_and_a_chart_is_drawn(selec
     assert "one launch, awaited" in chart.read_text()
 
 
+def test_varied_launches_and_requests_give_checked_results(selector, tmp_path):
+    saved = tmp_path / "suite.json"
+    run("benchmarks", "--device", selector, "--only", "varied", "requests", "--json", saved)
+    assert len({row["work"] for row in json.loads(saved.read_text())["rows"]}) == 5
+
+
 def test_the_build_benchmark_has_every_case(selector, tmp_path):
     saved = tmp_path / "builds.json"
     run("benchmarks.builds", "--device", selector, "--kernels", 2, "--steps", 2, "--json", saved)

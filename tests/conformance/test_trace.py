@@ -95,7 +95,6 @@ async def test_every_kind_of_work_is_on_its_row_in_order(gpu, saved):
 
 
 @one_loop
-@one_loop
 async def test_a_kernel_is_a_launch_whatever_it_is_called(opencl_gpu, saved):
     names = ["graph", "fill", "copy", "upload", "download", "read", "write", "fence"]
     source = "".join(f"kernel void {name}(global int *y) {{ y[0] += 1; }}" for name in names)
@@ -107,6 +106,7 @@ async def test_a_kernel_is_a_launch_whatever_it_is_called(opencl_gpu, saved):
     assert [(e["name"], e["cat"]) for e in saved(trace).events] == [(n, "launch") for n in names]
 
 
+@one_loop
 async def test_durations_are_the_devices_own(gpu, saved):
     spin, y = await built(gpu, "spin"), await gpu.zeros(1, "u4")
     await spin(1, y, 1)
