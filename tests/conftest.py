@@ -3,6 +3,7 @@
 AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than each backend's best.
 """
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -15,6 +16,7 @@ import pytest
 import structlog
 
 import aiogpu
+from aiogpu import _testing
 
 # Set before any driver is loaded. The layer prints its messages, and `validation` reads them.
 VALIDATING = os.environ.get("AIOGPU_TEST_VALIDATION", "1") != "0"
@@ -69,21 +71,43 @@ def selector(request):
 
 
 @pytest.fixture
-async def gpu(selector, anyio_backend):
-    async with aiogpu.open(selector) as device:
+def overrides():
+    """What `_testing.overridden` changes for the devices below. `core.overriding` sets it."""
+    return {}
+
+
+@contextlib.asynccontextmanager
+async def _opened(selector, overrides):
+    with _testing.overridden(**overrides):
+        async with aiogpu.open(selector) as device:
+            yield device
+
+
+@pytest.fixture
+async def gpu(selector, anyio_backend, overrides):
+    async with _opened(selector, overrides) as device:
         yield device
 
 
 @pytest.fixture
-async def opencl_gpu(anyio_backend):
-    async with aiogpu.open(SELECTORS["opencl"]) as device:
+async def opencl_gpu(anyio_backend, overrides):
+    async with _opened(SELECTORS["opencl"], overrides) as device:
         yield device
 
 
 @pytest.fixture
-async def vulkan_gpu(anyio_backend):
-    async with aiogpu.open(SELECTORS["vulkan"]) as device:
+async def vulkan_gpu(anyio_backend, overrides):
+    async with _opened(SELECTORS["vulkan"], overrides) as device:
         yield device
+
+
+@pytest.fixture
+def tap():
+    """Open devices after this. Any driver object that the test leaves behind fails it."""
+    with _testing.Tap() as tap:
+        yield tap
+        tap.resume()
+        assert not tap.leaked()
 
 
 @pytest.fixture

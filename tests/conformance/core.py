@@ -1,6 +1,5 @@
 """What the tests of the core share."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu import _testing
 from tests import kernels
 
 # For tests in which the loop plays no part.
@@ -19,6 +19,13 @@ one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 SMALL = 256  # elements of four bytes: staged on the loop
 LARGE = 300_000  # moved in pieces by threads
 both_sizes = pytest.mark.parametrize("n", [SMALL, LARGE], ids=["small", "large"])
+
+frozen = _testing.hold_completions  # submitted work seems not to end, however quick the device is
+
+
+def overriding(**overrides):
+    """Marks a test whose device is opened under `_testing.overridden`."""
+    return pytest.mark.parametrize("overrides", [overrides], ids=["-".join(overrides)])
 
 
 async def settle(gpu):
@@ -45,14 +52,6 @@ def failing(gpu, y):
 
 def has_command_buffers(gpu):
     return gpu.backend == "vulkan" or "cl_khr_command_buffer" in gpu.info.features
-
-
-@contextlib.contextmanager
-def frozen(gpu):
-    """Submitted work seems not to end, however quick the device is."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu._engine.backend, "poll", lambda ticket: False)
-        yield
 
 
 class GatedStreams:

@@ -1,14 +1,13 @@
 """Work so brief that an await may find it ended, and lone launches whose recording is kept."""
 
-from unittest.mock import Mock
-
 import anyio
 import anyio.lowlevel
 import numpy as np
 import pytest
 
+from aiogpu._testing import Calls
 from tests import kernels
-from tests.conformance.core import holds, one_loop
+from tests.conformance.core import holds, one_loop, overriding
 
 pytestmark = pytest.mark.anyio
 
@@ -17,14 +16,11 @@ MOST_IN_A_TURN = 64
 
 
 @pytest.fixture(params=["launch", "read", "write", "empty", "fence"])
-async def step(request, gpu, monkeypatch):
-    """One brief await, on a device that has always finished by the time that it is asked."""
+async def step(request, gpu):
+    """One brief await."""
     add = await kernels.kernel(gpu, "add")
     y = await gpu.zeros(64, "i4")
     await add(64, y, 1, 64)
-    backend, never = gpu._engine.backend, gpu._engine.driver.stopping
-    monkeypatch.setattr(backend, "poll", lambda ticket: backend.wait(ticket, never) or True)
-    monkeypatch.setattr("aiogpu._runtime.completion._POLL_SECONDS", 60.0)
     return {
         "launch": lambda: add(64, y, 1, 64),
         "read": y.read,
@@ -34,6 +30,7 @@ async def step(request, gpu, monkeypatch):
     }[request.param]
 
 
+@overriding(instant=True)
 async def test_a_loop_of_brief_awaits_shares_the_event_loop_and_can_be_cancelled(step):
     done, seen = 0, []
 
@@ -78,7 +75,7 @@ async def test_a_lone_launch_may_repeat_before_the_last_has_ended(gpu):
 
 
 @one_loop
-async def test_lone_launches_with_uniform_values_keep_no_memory(vulkan_gpu, monkeypatch):
+async def test_lone_launches_with_uniform_values_keep_no_memory(tap, vulkan_gpu):
     source = """#version 450
     layout(local_size_x = 1) in;
     layout(binding = 0) buffer Y { int y[]; };
@@ -86,13 +83,12 @@ async def test_lone_launches_with_uniform_values_keep_no_memory(vulkan_gpu, monk
     void main() { if (gl_GlobalInvocationID.x == 0) y[0] += by; }"""
     add = await vulkan_gpu.build(source).main
     y = await vulkan_gpu.zeros(1, "i4")
-    context = vulkan_gpu._engine.backend.context
-    monkeypatch.setattr(context, "allocate", allocate := Mock(wraps=context.allocate))
+    before = tap.count(Calls.ALLOCATE)
     for size in range(1, 51):
         for _ in range(2):
             await add(size, y, {"by": 1})
     assert await holds(y, 100)
-    assert allocate.call_count <= 2
+    assert tap.count(Calls.ALLOCATE) - before <= 2
 
 
 @one_loop

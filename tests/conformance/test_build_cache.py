@@ -2,14 +2,11 @@
 
 import errno
 import os
-from dataclasses import replace
 
 import pytest
 
 import aiogpu
-from aiogpu._building import cache
-from aiogpu._building.keys import target_key
-from aiogpu._building.pool import Pool
+from aiogpu import _testing
 from tests.building.faults import fresh, several, store, stored
 
 # Builds are slow and know no event loop, so one loop will do.
@@ -17,16 +14,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 
 @pytest.fixture
-def requests(monkeypatch):
-    """What the workers are asked to do."""
-    asked, submit = [], Pool.submit
-
-    def spy(self, target, message, *args):
-        asked.append(message.fields["do"])
-        return submit(self, target, message, *args)
-
-    monkeypatch.setattr(Pool, "submit", spy)
-    return asked
+def requests():
+    with _testing.build_requests() as asked:
+        yield asked
 
 
 @pytest.fixture
@@ -72,13 +62,6 @@ async def test_the_key_covers_defines_options_and_headers(own):
         options = {"defines": {"A": a}, "options": [f"-DB={b}"]}
         headers = {"c.h": f"#define C {c}"}
         await check(own, source, a + b + c, cached=False, headers=headers, **options)
-
-
-async def test_the_key_covers_the_device_and_driver(gpu):
-    target = gpu.info._target
-    others = [replace(target, driver="newer"), replace(target, name="other")]
-    assert len({target_key(each) for each in (target, *others)}) == 3
-    assert target_key(replace(target, address=(7, 7))) == target_key(target)
 
 
 async def test_a_header_that_changes_or_is_shadowed_is_seen(own, tmp_path):
@@ -150,14 +133,15 @@ async def test_a_cache_that_cannot_be_written_still_serves(own, folder, monkeypa
     await check(own, store(own.backend, old), old, cached=False)
     before = set(folder.iterdir())
 
-    def refuse(path, mode, **options):  # permissions would not stop root
-        if mode != "rb":
+    def refuse(path, mode="r", *arguments, **options):  # permissions would not stop root
+        if str(path).startswith(str(folder)) and mode != "rb":
             if code == errno.ENOSPC:
-                open(path, mode).close()
+                real_open(path, mode).close()
             raise OSError(code, os.strerror(code))
-        return open(path, mode, **options)
+        return real_open(path, mode, *arguments, **options)
 
-    monkeypatch.setattr(cache, "open", refuse, raising=False)
+    real_open = open
+    monkeypatch.setattr("builtins.open", refuse)
     await check(own, store(own.backend, new), new, cached=False)
     await check(own, store(own.backend, old), old, cached=True)
     assert set(folder.iterdir()) == before

@@ -8,7 +8,7 @@ import pytest
 import structlog
 
 import aiogpu
-from aiogpu._building.pool import shared_pool
+from aiogpu import _testing
 from tests.building.faults import (
     PATIENCE,
     Gate,
@@ -95,7 +95,7 @@ async def test_equal_builds_share_a_job_that_outlives_a_withdrawal(gpu, gate):
     # Builds are read in order, so once this one has failed the others have joined.
     with pytest.raises(aiogpu.BuildError):
         await gpu.build(store(gpu.backend, "undeclared"))
-    assert shared_pool().pids(busy=True) == [held.worker]
+    assert _testing.build_workers(busy=True) == [held.worker]
     assert first.withdraw()
     with anyio.move_on_after(0) as scope:
         await second

@@ -15,16 +15,18 @@ from tests.building.faults import FAULTY_BOOT, Gate, alive, eventually, faulty_p
 # No `if __name__ == "__main__"`: a worker that imported this would print twice.
 SCRIPT = """
 import asyncio, json, os, aiogpu
-from aiogpu._building import pool, process
+from aiogpu import _testing
 print("imported", flush=True)
-process._BOOT = os.environ.get("BOOT", process._BOOT)
+if "BOOT" in os.environ:
+    _testing.start_workers_with(os.environ["BOOT"])
+
 async def main():
     async with aiogpu.open(os.environ["SELECTOR"]) as gpu:
         program = await gpu.build(os.environ["SOURCE"])
         out = await gpu.zeros(1, "i4")
         next(iter(program.kernels.values()))(1, out)
         value = int((await out.read())[0])
-    print(json.dumps([value, program.cached, pool.shared_pool().pids()]), flush=True)
+    print(json.dumps([value, program.cached, _testing.build_workers()]), flush=True)
 
 asyncio.run(main())
 """
@@ -129,16 +131,16 @@ def test_ctrl_c_does_not_reach_a_worker(backend, start, gate):
 
 UNFINISHED = """
 import asyncio, os, sys, aiogpu
-from aiogpu._building import pool, process
-process._BOOT = os.environ["BOOT"]
+from aiogpu import _testing
+_testing.start_workers_with(os.environ["BOOT"])
 async def main():
     global gpu, program
     gpu = await aiogpu.open(os.environ["SELECTOR"])
     program = gpu.build(os.environ["SOURCE"])
     await asyncio.to_thread(input)
     if not os.fork():
-        os._exit(len(pool.shared_pool().pids()))
-    print(os.wait()[1], len(pool.shared_pool().pids(busy=True)))
+        os._exit(len(_testing.build_workers()))
+    print(os.wait()[1], len(_testing.build_workers(busy=True)))
 asyncio.run(main())
 """
 

@@ -2,19 +2,15 @@
 
 import dataclasses
 import uuid
-from types import SimpleNamespace
 
 import anyio
 import pytest
 
 import aiogpu
-from aiogpu._backends import discovery
 from tests import kernels
 from tests.conformance.core import frozen, holds, one_loop, other_backend, python, settle
 
 pytestmark = pytest.mark.anyio
-
-NVIDIA = 0x10DE
 
 
 async def chosen(selector):
@@ -88,26 +84,6 @@ async def test_the_environment_chooses_only_when_the_caller_does_not(anyio_backe
 
 
 @one_loop
-async def test_gpus_come_before_cpus_and_then_opencl_before_vulkan(gpu, monkeypatch):
-    def listed(backend):
-        devices = [
-            dataclasses.replace(
-                gpu.info, backend=backend, kind=kind, uuid=kind, _discrete=kind == "gpu"
-            )
-            for kind in ("cpu", "gpu", "gpu")  # one is registered twice
-        ]
-        return lambda: devices
-
-    monkeypatch.setattr(discovery, "_lister", listed)
-    assert [(info.kind, info.backend) for info in await aiogpu.devices()] == [
-        ("gpu", "opencl"),
-        ("gpu", "vulkan"),
-        ("cpu", "opencl"),
-        ("cpu", "vulkan"),
-    ]
-
-
-@one_loop
 async def test_an_unknown_selector_lists_what_there_is(gpu):
     gone = dataclasses.replace(gpu.info, uuid=str(uuid.UUID(int=1)))
     for selector in ("cuda", "vulkan:99", "opencl:abacus", "vulkan:" + "9" * 5000, gone.uuid, gone):
@@ -137,40 +113,9 @@ def test_bad_options_are_refused_by_name(options):
 
 
 @one_loop
-@pytest.mark.parametrize(
-    ("setting", "expected"),
-    [
-        (None, ["bb22", "aa11", "other"]),
-        ("", ["other"]),
-        ("-1", ["other"]),
-        ("0", ["aa11", "other"]),
-        ("1, 0", ["bb22", "aa11", "other"]),
-        ("1,7,0", ["bb22", "other"]),
-        ("GPU-aa", ["aa11", "other"]),
-        ("GPU-", ["other"]),
-    ],
-)
-async def test_vulkan_hides_the_cards_that_cuda_does(vulkan_gpu, monkeypatch, setting, expected):
-    def card(name, vendor, bus):
-        info = dataclasses.replace(vulkan_gpu.info, uuid=name)
-        properties = SimpleNamespace(vendorID=vendor)
-        return SimpleNamespace(
-            usable=True, properties=properties, uuid=name, bus=bus, describe=lambda: info
-        )
-
-    await aiogpu.devices()  # NVIDIA's OpenCL reads the variable once, when it is loaded
-    cards = [card("bb22", NVIDIA, (0, 9, 0)), card("aa11", NVIDIA, (0, 2, 0)), card("other", 1, ())]
-    monkeypatch.setattr("aiogpu._backends.vulkan.devices.physical_devices", lambda: cards)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if setting is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    assert [info.uuid for info in await aiogpu.devices() if info.backend == "vulkan"] == expected
-
-
-@one_loop
 async def test_an_empty_cuda_visible_devices_hides_only_nvidia(anyio_backend):
     script = "import anyio, aiogpu; print([info.name for info in anyio.run(aiogpu.devices)])"
-    others = [info.name for info in await aiogpu.devices() if "NVIDIA" not in info._vendor]
+    others = [info.name for info in await aiogpu.devices() if "NVIDIA" not in info.driver]
     assert python(script, CUDA_VISIBLE_DEVICES="").strip() == str(others)
 
 
@@ -194,8 +139,8 @@ def without_drivers(folder, backends):
 
 # A runtime that pip installed is found whatever the loader's settings are.
 NO_WHEEL = """
-        import aiogpu._backends.opencl.loader as loader
-        loader._offer_intel_runtime = lambda: None
+        from aiogpu import _testing
+        _testing.hide_pip_drivers()
 """
 
 

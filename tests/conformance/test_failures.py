@@ -6,14 +6,11 @@ import anyio
 import pytest
 
 import aiogpu
+from aiogpu import _testing
 from tests import kernels
 from tests.conformance.core import both_sizes, failing, holds, one_loop
 
 pytestmark = [pytest.mark.anyio, one_loop]
-
-
-def unplug(gpu):
-    gpu._engine.lose(aiogpu.DeviceLostError("unplugged"))
 
 
 @both_sizes
@@ -62,7 +59,7 @@ async def test_the_loss_of_another_device_is_not_the_loss_of_this_one(selector):
             async with gpu.stream() as stream:
                 stream.after(x.fill(1))
                 y.fill(1)
-                unplug(other)
+                _testing.lose(other)
     assert isinstance(caught.value.__cause__, aiogpu.DeviceLostError)
     (await gpu.empty(4, "i4")).copy_from(y)
     y.fill(2)
@@ -80,7 +77,7 @@ async def test_a_stream_raises_a_loss_unless_it_has_heard_of_it(gpu, how):
             y.fill(1)
             async with gpu.stream() if unheard else contextlib.nullcontext():
                 kernel = kernels.unbuilt(gpu, "add")
-                unplug(gpu)
+                _testing.lose(gpu)
                 with pytest.raises(aiogpu.DeviceLostError):
                     await (kernel if how == "build" else y.read())
 

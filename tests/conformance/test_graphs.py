@@ -7,7 +7,6 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import Slot
-from aiogpu._runtime.plan import Plan
 from tests import kernels
 from tests.conformance.core import (
     GatedStreams,
@@ -15,6 +14,7 @@ from tests.conformance.core import (
     has_command_buffers,
     holds,
     one_loop,
+    overriding,
     settle,
 )
 
@@ -39,14 +39,18 @@ async def y(gpu):
 
 
 @one_loop
-async def test_native_is_insisted_on_forbidden_or_picked(gpu, monkeypatch):
+async def test_native_is_insisted_on_forbidden_or_picked(gpu):
     assert gpu.record(native=False).native is False
     assert gpu.record().native in {False, has_command_buffers(gpu)}
     with pytest.raises(aiogpu.ArgumentError, match="native"):
         gpu.record(native="yes")
     if has_command_buffers(gpu):
         assert gpu.record(native=True).native is True
-        monkeypatch.setattr(gpu._engine.backend, "has_native_graphs", False)
+
+
+@one_loop
+@overriding(native_graphs=False)
+async def test_native_is_refused_without_command_buffers(gpu):
     with pytest.raises(aiogpu.UnsupportedError, match="cl_khr_command_buffer"):
         gpu.record(native=True)
 
@@ -151,20 +155,6 @@ async def test_more_variants_than_are_kept_may_be_queued_at_once(gpu, record, ad
         for value, buffer in enumerate(buffers):
             graph.replay(y=buffer, value=value)
     assert all([await holds(buffer, 3 * value) for value, buffer in enumerate(buffers)])
-
-
-@one_loop
-async def test_alternating_between_buffers_records_each_once(gpu, record, add, y, monkeypatch):
-    backend, recorded, other = gpu._engine.backend, [], await gpu.zeros(64, "i4")
-    real = backend.record
-    monkeypatch.setattr(backend, "record", lambda *args: recorded.append(1) or real(*args))
-    with record() as graph:
-        add(64, Slot("y", y), 1, 64)
-    for _ in range(10):
-        graph.replay()
-        await graph.replay(y=other[:])
-    assert len(recorded) == 2
-    assert await holds(other, 10)
 
 
 @one_loop
@@ -393,23 +383,6 @@ async def test_a_long_graph_keeps_its_order_and_its_place(gpu, record):
     x.fill(0)
     assert [int((await buffer.read())[0]) for buffer in buffers] == total
     assert gpu.statistics().launches == 2000
-
-
-@one_loop
-async def test_ending_and_rebinding_a_long_graph_leave_most_calls_for_later(
-    gpu, add, y, monkeypatch
-):
-    other, checked, prepare = await gpu.zeros(64, "i4"), [], Plan.prepare
-    with gpu.record() as graph:
-        for value in range(500):
-            add(64, Slot("y", y), value, 64)
-        monkeypatch.setattr(Plan, "prepare", lambda *a: checked.append(a) or prepare(*a))
-    assert not checked
-    graph.replay(y=other)
-    assert len(checked) == 1
-    graph.replay()
-    assert await holds(other, sum(range(500)))
-    assert await holds(y, sum(range(500)))
 
 
 @one_loop

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu._testing import Calls
 from tests import kernels
-from tests.conformance.core import GatedStreams, both_sizes, holds, one_loop, settle
+from tests.conformance.core import GatedStreams, both_sizes, holds, one_loop, overriding, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -67,14 +68,14 @@ async def test_withdrawing_work_frees_what_only_it_held(gpu):
 
 
 @one_loop
-async def test_dropped_memory_is_reused_without_asking_the_driver(gpu, monkeypatch):
+async def test_dropped_memory_is_reused_without_asking_the_driver(tap, gpu):
     for size in (100, 4 * MIB):
         await gpu.empty(size, "u1")
-    pooled = gpu.statistics().bytes_pooled
-    monkeypatch.setattr(gpu._engine.backend, "allocate", lambda *_: pytest.fail("allocated"))
+    pooled, allocations = gpu.statistics().bytes_pooled, tap.count(Calls.ALLOCATE)
     with anyio.fail_after(30):
         for size in (100, 4 * MIB, 90, 4 * MIB - 1) * 20:
             await gpu.empty(size, "u1")
+    assert tap.count(Calls.ALLOCATE) == allocations
     assert gpu.statistics().bytes_pooled == pooled
 
 
@@ -105,8 +106,8 @@ async def test_neighbours_do_not_overlap(gpu):
 
 
 @one_loop
+@overriding(max_buffer_size=MIB)  # the real limit is too much to allocate in a test
 async def test_too_large_a_buffer_does_not_get_the_largest_pooled_block(gpu):
-    gpu._engine.pool._largest = MIB  # the real limit is too much to allocate in a test
     (await gpu.empty(MIB, "u1")).release()
     with pytest.raises(aiogpu.OutOfMemoryError, match="max_buffer_size"):
         await gpu.empty(2 * MIB, "u1")

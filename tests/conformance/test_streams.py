@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu import _testing
 from tests import kernels
 from tests.conformance.core import (
     LARGE,
@@ -297,7 +298,7 @@ async def test_a_write_goes_on_when_a_gate_that_held_nothing_else_opens(gpu, n):
                 await y[:1].write([2])
                 raise Abort
         assert needy.withdraw() and needed.withdraw()
-    await kernels.until(lambda: not gpu._engine._scheduled)
+    await kernels.until(lambda: _testing.activity(gpu).asleep)
     gate.open()
     await kernels.until(lambda: not gpu.statistics().queued)
     assert (await y[:2].read()).tolist() == [2, 1]
@@ -407,7 +408,7 @@ async def test_urgent_work_and_what_it_needs_overtake_a_backlog(gpu, needs):
     async with gpu.stream() as lesser, contextlib.AsyncExitStack() as stack:
         with frozen(gpu):
             # More than the driver is ever given at once.
-            backlog = [add(4, busy, 1, 4) for _ in range(2 * gpu._engine.backend.window)]
+            backlog = [add(4, busy, 1, 4) for _ in range(2 * _testing.sizes(gpu).window)]
             idle, needed = z.fill(1), x.fill(1)
             await kernels.until(lambda: backlog[0].status == "running")
             stream = await stack.enter_async_context(gpu.stream(priority=lesser.priority + 1))

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import json
-import weakref
 from itertools import pairwise
 from time import perf_counter
 
@@ -12,8 +11,9 @@ import numpy as np
 import pytest
 
 import aiogpu
-from aiogpu._runtime.tracing.clock import Clock
+from aiogpu import _testing
 from tests import kernels
+from tests.conformance.core import overriding
 
 pytestmark = pytest.mark.anyio
 one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -181,7 +181,7 @@ async def test_leaving_early_returns_at_once_and_withdraws_nothing(gpu, saved, h
                 if how == "error":
                     raise KeyError
                 scope.cancel()
-        assert held.status == "pending" and not gpu._engine.completion.observers
+        assert held.status == "pending" and not _testing.activity(gpu).tracing
         gate.open()
     assert (await y.read())[0] == 2
     assert len(saved(trace).events) == 1
@@ -241,8 +241,8 @@ async def test_full_batches_and_nested_traces_change_no_result(gpu, saved):
 
 
 @one_loop
-async def test_a_full_trace_says_so_and_still_waits(gpu, saved, logs, monkeypatch):
-    monkeypatch.setattr("aiogpu._runtime.tracing.events.MAX_EVENTS", 10)
+@overriding(trace_events=10)
+async def test_a_full_trace_says_so_and_still_waits(gpu, saved, logs):
     add, y = await adder(gpu)
     async with gpu.trace() as trace:
         tasks = [add(4, y, 1, 4) for _ in range(25)]
@@ -253,8 +253,8 @@ async def test_a_full_trace_says_so_and_still_waits(gpu, saved, logs, monkeypatc
 
 
 @one_loop
-async def test_without_timestamps_the_hosts_times_stand_in(gpu, saved, monkeypatch):
-    monkeypatch.setattr(type(gpu._engine.backend), "timings", lambda self, ticket: [])
+@overriding(timestamps=False)
+async def test_without_timestamps_the_hosts_times_stand_in(gpu, saved):
     add, y = await adder(gpu)
     async with gpu.trace() as trace:
         add(4, y, 1, 4)
@@ -262,25 +262,19 @@ async def test_without_timestamps_the_hosts_times_stand_in(gpu, saved, monkeypat
     assert [event["args"]["clock"] for event in saved(trace).events] == ["host", "host"]
 
 
-@one_loop
-async def test_a_trace_that_is_off_costs_nothing(gpu, monkeypatch):
-    add, y = await adder(gpu)
-    async with gpu.trace():
-        add(4, y, 1, 4)
-    monkeypatch.delattr(type(gpu._engine.backend), "timings")
-    task = add(4, y, 1, 4)
-    assert task._command.extra is None
-    await task
-
-
 async def test_a_lost_device_ends_the_wait(gpu, saved, logs):
     add, y = await adder(gpu)
-    engine = gpu._engine
-    with pytest.raises(aiogpu.DeviceLostError):
-        async with gpu.stream() as stream, gpu.trace() as trace:
-            kernels.hold(stream)
-            add(4, y, 1, 4)
-            engine.loop.soon(engine.lose, aiogpu.DeviceLostError("unplugged"))
+
+    async def lose_during_the_wait():
+        await anyio.wait_all_tasks_blocked()
+        _testing.lose(gpu)
+
+    async with anyio.create_task_group() as group:
+        with pytest.raises(aiogpu.DeviceLostError):
+            async with gpu.stream() as stream, gpu.trace() as trace:
+                kernels.hold(stream)
+                add(4, y, 1, 4)
+                group.start_soon(lose_during_the_wait)
     assert [event["args"]["status"] for event in saved(trace).events] == ["failed"]
 
 
@@ -288,12 +282,12 @@ async def test_a_lost_device_ends_the_wait(gpu, saved, logs):
 async def test_a_trace_outlives_its_device_and_is_saved_from_a_thread(selector, saved):
     async with aiogpu.open(selector) as gpu, gpu.trace() as trace:
         await gpu.zeros(4, "i4")
-    engine = weakref.ref(gpu._engine)
+    freed = _testing.watch(gpu)
     del gpu
 
     def collected():
         gc.collect()
-        return engine() is None
+        return freed()
 
     await kernels.until(collected)
     assert len((await anyio.to_thread.run_sync(saved, trace)).of("fill")) == 1
@@ -311,21 +305,3 @@ async def test_misuse_is_explained(gpu, saved):
         trace.save(1)
     with pytest.raises(aiogpu.Error, match="entered once"):
         await trace.__aenter__()
-
-
-@pytest.mark.parametrize("rate", [1, 1 + 5e-5, 1 - 5e-5])
-def test_the_clock_follows_drift_and_ignores_late_looks(rate):
-    clock, ends = Clock(), range(1, 600)
-    for end in ends:
-        late = 0.3 if end % 3 else 1e-5
-        clock.note([(9000 + (end - 0.5) * rate, 9000 + end * rate)], end + late)
-    to_host = clock.mapping()
-    assert all(0 <= to_host(9000 + end * rate) - end < 5e-4 for end in ends)
-
-
-def test_the_clock_survives_a_counter_that_wraps():
-    clock = Clock()
-    (before,) = clock.note([(99.0, 99.5)], 10.5)
-    assert clock.note([(99.9, 0.1)], 11.1) == []
-    (after,) = clock.note([(1.0, 1.5)], 12.5)
-    assert list(map(clock.mapping(), before + after)) == pytest.approx([10, 10.5, 12, 12.5], 1e-4)

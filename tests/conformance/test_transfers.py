@@ -10,11 +10,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from aiogpu._runtime.driver import STAGING_BYTES
-from aiogpu._runtime.jobs import PIECE
-from aiogpu._runtime.staging import SMALL as STAGED_BYTES
+from aiogpu import _testing
 from tests import kernels
-from tests.conformance.core import LARGE, GatedStreams, both_sizes, holds, one_loop, settle
+from tests.conformance.core import (
+    LARGE,
+    GatedStreams,
+    both_sizes,
+    holds,
+    one_loop,
+    overriding,
+    settle,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -142,9 +148,16 @@ async def test_write_and_out_must_match_the_buffer(gpu):
     assert (await buffer.read()).tolist() == [[1, 2], [3, 4.5]]
 
 
-@pytest.mark.parametrize("size", [1, STAGED_BYTES, STAGED_BYTES + 1, 8 * PIECE + 4099])
+@pytest.mark.parametrize("kind", ["one byte", "largest small", "smallest large", "many pieces"])
 @one_loop
-async def test_a_slice_at_an_odd_offset_moves_alone(gpu, size):
+async def test_a_slice_at_an_odd_offset_moves_alone(gpu, kind):
+    sizes = _testing.sizes(gpu)
+    size = {
+        "one byte": 1,
+        "largest small": sizes.small_transfer,
+        "smallest large": sizes.small_transfer + 1,
+        "many pieces": 8 * sizes.piece + 4099,
+    }[kind]
     host, whole = noise(size), await gpu.zeros(size + 8, "u1")
     await whole[3:-5].write(host)
     assert np.array_equal(await whole[3:-5].read(), host)
@@ -194,8 +207,8 @@ async def test_a_write_behind_a_gate_returns_and_keeps_its_place(gpu, n):
 
 @one_loop
 @pytest.mark.parametrize("turns", range(1, 6))
-async def test_a_held_write_loses_no_cancellation_as_its_patience_ends(gpu, turns, monkeypatch):
-    monkeypatch.setattr("aiogpu._runtime.jobs._HELD_SECONDS", 0)
+@overriding(held_write_seconds=0)
+async def test_a_held_write_loses_no_cancellation_as_its_patience_ends(gpu, turns):
     buffer = await gpu.zeros(LARGE, "i4")
     async with GatedStreams(gpu) as beside:
         await beside.queue(lambda: buffer.fill(1))
@@ -258,12 +271,13 @@ async def test_a_cancelled_read_leaves_its_array_and_the_next_read_alone(gpu, n)
 
 
 async def test_more_small_writes_than_the_staging_memory_holds(gpu):
-    count = STAGING_BYTES // STAGED_BYTES + 8
-    rows = await gpu.empty((count, STAGED_BYTES), "u1")
+    sizes = _testing.sizes(gpu)
+    count, size = sizes.staging // sizes.small_transfer + 8, sizes.small_transfer
+    rows = await gpu.empty((count, size), "u1")
     async with gpu.stream() as stream:
         gate = kernels.hold(stream)
         for index in range(count):
-            await rows[index : index + 1].write(np.full((1, STAGED_BYTES), index, "u1"))
+            await rows[index : index + 1].write(np.full((1, size), index, "u1"))
         gate.open()
     assert await holds(rows, np.arange(count, dtype="u1")[:, None])
 
@@ -280,13 +294,12 @@ async def test_a_small_request_is_one_submission(gpu):
 
 
 @both_sizes
-async def test_pinned_arrays_move_without_staging(gpu, n, monkeypatch):
+@overriding(staging=False)
+async def test_pinned_arrays_move_without_staging(gpu, n):
     source, target = await gpu.pinned((n, 2), "i4"), await gpu.pinned((n, 2), "i4")
     assert (type(source), source.shape, source.dtype) == (np.ndarray, (n, 2), "i4")
     source[:] = np.arange(2 * n).reshape(n, 2)
     target[:] = -1
-    monkeypatch.delattr("aiogpu._runtime.staging.Staging.take")
-    monkeypatch.delattr("aiogpu._runtime.jobs.Ring.piece")
     buffer = await gpu.array(source)
     await buffer[:3].write(source[5:8])
     source[:] = 0

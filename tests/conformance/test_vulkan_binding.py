@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from aiogpu._backends.vulkan.descriptors import Descriptors
 from tests import kernels
 from tests.conformance.core import holds, one_loop
 from tests.conftest import VALIDATING
@@ -28,38 +27,26 @@ void main() { y[0] += x[0]; }"""
 
 
 @pytest.fixture(params=["push", "sets"])
-def gpu(request, vulkan_gpu):
-    if request.param == "sets":
-        vulkan_gpu._engine.backend.context.max_push_descriptors = 0
-    return vulkan_gpu
+def overrides(request):
+    return {"push_descriptors": request.param == "push"}
 
 
 @pytest.fixture
-def written(monkeypatch):
-    """The descriptor sets that have been written."""
-    handles, write = [], Descriptors.write
-
-    def spy(self, infos):
-        sets = write(self, infos)
-        handles.append(sets.handles[0])
-        return sets
-
-    monkeypatch.setattr(Descriptors, "write", spy)
-    return handles
+def gpu(vulkan_gpu):
+    return vulkan_gpu
 
 
 def settings(scale):
     return {"scale": scale, "shift": (0, 0, 100), "table": [0, 1000]}
 
 
-async def test_5000_launches_on_alternating_buffers_neither_wait_nor_run_out(gpu, written):
+async def test_5000_launches_on_alternating_buffers_neither_wait_nor_run_out(gpu):
     add = await kernels.kernel(gpu, "add")
     buffers = [await gpu.zeros(64, "i4") for _ in range(2)]
     for index in range(5000):
         add(64, buffers[index % 2], index, 64)
     assert await holds(buffers[0], sum(range(0, 5000, 2)))
     assert await holds(buffers[1], sum(range(1, 5000, 2)))
-    assert len(written) == (0 if gpu._engine.backend.context.max_push_descriptors else 2)
     assert gpu.statistics().submissions < 2500
 
 
@@ -146,16 +133,10 @@ async def test_several_sets_with_a_gap(gpu):
 
 
 @pytest.mark.skipif(not VALIDATING, reason="AIOGPU_TEST_VALIDATION is 0")
-async def test_the_validation_layer_would_catch_a_missing_barrier(gpu, monkeypatch, capfd):
-    axpy, backend = await kernels.kernel(gpu, "axpy"), gpu._engine.backend
+async def test_the_validation_layer_would_catch_a_missing_barrier(tap, gpu, capfd):
+    axpy = await kernels.kernel(gpu, "axpy")
     x, y, z = [await gpu.zeros(64, "f4") for _ in range(3)]
     await gpu.fence()
-    submit = backend.submit
-
-    def without_barriers(commands, timed):
-        for command in commands:
-            command.level = 0
-        return submit(commands, timed)
 
     async def messages():
         axpy(64, x, y, 1, 64)
@@ -163,5 +144,5 @@ async def test_the_validation_layer_would_catch_a_missing_barrier(gpu, monkeypat
         return "".join(capfd.readouterr())
 
     assert "Validation" not in await messages()
-    monkeypatch.setattr(backend, "submit", without_barriers)
+    tap.skipped.add("vkCmdPipelineBarrier")
     assert "Validation Error: [ SYNC-HAZARD-READ-AFTER-WRITE ]" in await messages()

@@ -13,7 +13,8 @@ def backend(request):
 def notebook(backend, tmp_path_factory):
     """A kernel with an open `gpu` and the extension. They start slowly, so a file shares one."""
     with started(SELECTORS[backend], tmp_path_factory.mktemp("kernel")) as kernel:
-        kernel.ok("import asyncio, aiogpu, numpy as np\nfrom tests import kernels")
+        kernel.ok("import asyncio, aiogpu, numpy as np")
+        kernel.ok("from aiogpu import _testing\nfrom tests import kernels")
         kernel.ok("%load_ext aiogpu")
         kernel.ok("gpu = await aiogpu.open()")
         yield kernel

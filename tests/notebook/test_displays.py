@@ -7,6 +7,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
+from tests.conformance.core import overriding
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 MARKUP = "<img src=x>&amp;"
@@ -86,8 +87,8 @@ async def test_an_odd_build_error_stays_small_and_whole():
     assert "its last words" in Page(aiogpu.BuildTimeoutError("stopped", "its last words")).text
 
 
-async def test_a_long_trace_is_drawn_in_part_and_counted_in_full(gpu, monkeypatch):
-    monkeypatch.setattr("aiogpu._runtime.tracing.timeline.DRAWN", 20)
+@overriding(drawn_events=20)
+async def test_a_long_trace_is_drawn_in_part_and_counted_in_full(gpu):
     y = await gpu.empty(4, "i4")
     async with gpu.trace() as trace:
         for value in range(123):

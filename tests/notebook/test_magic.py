@@ -60,7 +60,7 @@ def test_an_es_shader_keeps_its_version_first_and_its_lines(notebook):
 def test_the_loop_turns_during_the_build(notebook, backend):
     watch = """
 async def watch():
-    await kernels.until(lambda: gpu._engine.building)
+    await kernels.until(lambda: _testing.activity(gpu).building)
 watcher = asyncio.create_task(watch())
 """
     notebook.ok(watch)
@@ -83,7 +83,7 @@ get_ipython().events.register("pre_execute", announce)
     notebook.ok(announce)
     cell = notebook.run("\n".join(["%%aiogpu never", *endless]), interrupt_at="building")
     assert cell.error in ("KeyboardInterrupt", "CancelledError")
-    notebook.ok("assert not gpu._engine.building and 'never' not in globals()")
+    notebook.ok("assert not _testing.activity(gpu).building and 'never' not in globals()")
     assert "built" in notebook.ok(f"%%aiogpu mine -DVALUE\n{SOURCES['opencl']}").html
 
 
@@ -131,7 +131,7 @@ def test_inside_another_magic_it_sets_the_variable_later(notebook, backend, oute
 
 def test_inside_another_magic_a_failure_is_logged(notebook, backend):
     started = notebook.run(f"%%time\n%%aiogpu never\n{SOURCES[backend]}")
-    ended = notebook.run("await kernels.until(lambda: not gpu._engine.building)")
+    ended = notebook.run("await kernels.until(lambda: not _testing.activity(gpu).building)")
     assert "build failed" in started.stderr + ended.stderr
     assert "VALUE" in started.stderr + ended.stderr
 

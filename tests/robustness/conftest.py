@@ -1,17 +1,3 @@
-import pytest
-
-from tests.robustness.tap import Tap
-
-
-@pytest.fixture
-def tap(monkeypatch):
-    """Open devices after this. Any driver object that the test leaves behind fails it."""
-    tap = Tap(monkeypatch)
-    yield tap
-    tap.resume()
-    assert not tap.leaked()
-
-
 def pytest_terminal_summary(terminalreporter):
     for outcome in ("passed", "failed"):
         for report in terminalreporter.getreports(outcome):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.conformance.core import has_command_buffers
 from tests.kernels import kernel, unbuilt
 
 SMALL = 64
@@ -42,7 +43,7 @@ async def pinned_transfers(gpu):
 async def graphs(gpu):
     add = await kernel(gpu, "add")
     y, z = await gpu.zeros(SMALL, "i4"), await gpu.empty(SMALL, "i4")
-    for native in (False, True) if gpu._engine.backend.has_native_graphs else (False,):
+    for native in (False, True) if has_command_buffers(gpu) else (False,):
         with gpu.record(native=native) as graph:
             y.fill(4)
             add(SMALL, y, 5 + native, SMALL)

@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu._testing import Tap
 from tests.kernels import hold, kernel, source, unbuilt, until
 from tests.robustness.errands import LARGE
-from tests.robustness.tap import Tap
 
 kept = []
 
@@ -53,7 +53,7 @@ async def pending_work(selector):
 
 
 async def endless_work(selector):
-    tap = Tap(pytest.MonkeyPatch())
+    tap = Tap().__enter__()
     _, add, y = await start(selector)
     tap.stall()
     task = add(64, y, 1, 64)
@@ -67,7 +67,7 @@ async def building(selector):
 
 
 async def opening(selector):
-    tap = Tap(pytest.MonkeyPatch())
+    tap = Tap().__enter__()
     kept.append(asyncio.ensure_future(aiogpu.open(selector)))
     await until(lambda: tap.calls)
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu._testing import Calls
 from tests.kernels import hold, kernel, unbuilt, until
 from tests.robustness.cancelling import cancel_at
 from tests.robustness.errands import LARGE, SMALL, launches
@@ -245,7 +246,7 @@ async def test_cancelled_opening_and_closing_free_everything(tap, selector, nati
             (await gpu.zeros(SMALL, "u4")).fill(1)
 
     def all_closed():
-        return tap.calls["clReleaseContext"] + tap.calls["vkDestroyDevice"] > point
+        return tap.count(Calls.CLOSE) > point
 
     for point in itertools.count():
         cancelled = await cancel_at(lifetime, point, native=native)

@@ -11,14 +11,11 @@ import anyio
 import pytest
 
 import aiogpu
-from aiogpu._backends.vulkan.devices import physical_devices
+from aiogpu import _testing
+from aiogpu._testing import Calls
 from tests.conftest import LOOPS, SELECTORS
 from tests.robustness import errands
-from tests.robustness.tap import IDLES, POLLS, WAITS, can_fail
 
-# When one of these fails, there is no telling any more what the device has finished.
-FATAL = (*POLLS, *WAITS, *IDLES, "clFlush")
-FATAL += ("clEnqueueMarkerWithWaitList", "clEnqueueBarrierWithWaitList")
 MOST_POLLS = 6  # how many there are depends on timing
 
 
@@ -52,13 +49,13 @@ async def lifetime(selector):
 
 def occurrences(name, count):
     if os.environ.get("AIOGPU_TEST_FAULTS") == "thin":
-        return sorted({1, min(count, MOST_POLLS) if name in POLLS else count})
-    return range(1, 1 + (min(count, MOST_POLLS) if name in POLLS else count))
+        return sorted({1, min(count, MOST_POLLS) if name in Calls.POLL else count})
+    return range(1, 1 + (min(count, MOST_POLLS) if name in Calls.POLL else count))
 
 
 def check_errors(errors, name, how):
     expected = (aiogpu.DeviceLostError,) if how == "lost" else (aiogpu.OutOfMemoryError,)
-    if name in FATAL:
+    if name in Calls.FATAL:
         expected += (aiogpu.DeviceLostError,)
     for error in errors:
         first = error.__cause__ if isinstance(error, aiogpu.DependencyError) else error
@@ -74,7 +71,7 @@ def test_every_driver_call_fails_in_turn(selector, how, tap, logs, capfd, record
     points = [
         (name, occurrence)
         for name, count in tap.calls.items()
-        if can_fail(name, how)
+        if tap.can_fail(name, how)
         for occurrence in occurrences(name, count)
     ]
     tried = noticed = 0
@@ -105,12 +102,10 @@ def test_every_driver_call_fails_in_turn(selector, how, tap, logs, capfd, record
 
 
 @pytest.mark.parametrize("name", ["vkCreateDescriptorPool", "vkAllocateDescriptorSets"])
-def test_descriptor_sets_are_refused(name, tap, monkeypatch, logs):
+def test_descriptor_sets_are_refused(name, tap, logs):
     """Only a device without push descriptors makes these calls."""
-    anyio.run(aiogpu.devices)
-    for physical in physical_devices():
-        monkeypatch.setattr(physical, "max_push_descriptors", 0, raising=False)
     tap.fail(name, 1, "refused")
-    errors = anyio.run(lifetime, SELECTORS["vulkan"])
+    with _testing.overridden(push_descriptors=False):
+        errors = anyio.run(lifetime, SELECTORS["vulkan"])
     assert errors
     check_errors(errors, name, "refused")

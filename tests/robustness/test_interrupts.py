@@ -6,6 +6,7 @@ same here, at a chosen entry, for each of our functions that the loop's thread g
 
 import asyncio
 import gc
+import importlib
 import os
 import random
 import signal
@@ -14,10 +15,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import uvloop
 
 import aiogpu
-from aiogpu._runtime import interrupts
+from aiogpu import _testing
 from tests.kernels import kernel, until
 from tests.robustness import errands
 
@@ -75,18 +75,23 @@ class Notebook:
                 signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
 
-@pytest.mark.parametrize(
-    "new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"]
-)
+@pytest.fixture(params=["asyncio", pytest.param("uvloop", marks=pytest.mark.needs("uvloop"))])
+def notebook(request):
+    notebook = Notebook(importlib.import_module(request.param).new_event_loop())
+    with _testing.redirect_interrupts(notebook.deliver):
+        yield notebook
+    notebook.loop.close()
+
+
 def test_an_interrupt_in_any_function_leaves_the_device_working(
-    selector, new_loop, monkeypatch, logs, record_property
+    selector, notebook, logs, record_property
 ):
     async def start():
         gpu = await aiogpu.open(selector, close_timeout=5)
         return gpu, await kernel(gpu, "add"), await gpu.zeros(errands.LARGE, "i4")
 
     async def cell():
-        gpu._engine.pool.trim(0)  # so that every run has to allocate
+        _testing.trim(gpu)  # so that every run has to allocate
         for _ in range(3):
             queued.append(add(64, y, 1, 64))
         await errands.fills_and_copies(gpu)
@@ -105,8 +110,7 @@ def test_an_interrupt_in_any_function_leaves_the_device_working(
         # An interrupted cell's frames are in a cycle, and its build may still hold an argument.
         await until(lambda: gpu.statistics().bytes_in_use == y.nbytes or gc.collect() < 0)
 
-    notebook, rng, queued, tried = Notebook(new_loop()), random.Random(SEED), [], 0
-    monkeypatch.setattr(interrupts, "_interrupt_again", notebook.deliver)
+    rng, queued, tried = random.Random(SEED), [], 0
     gpu, add, y = notebook.run(start())
     gc.freeze()  # so that the many collections are quick
     try:
@@ -123,7 +127,6 @@ def test_an_interrupt_in_any_function_leaves_the_device_working(
     finally:
         gc.unfreeze()
         notebook.run(gpu.__aexit__(KeyboardInterrupt, None, None))
-        notebook.loop.close()
     assert tried > 100
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     record_property("interrupt points", tried)

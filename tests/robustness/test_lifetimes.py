@@ -13,25 +13,13 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu import _testing
+from tests.conformance.core import has_command_buffers
 from tests.kernels import broken, hold, kernel, source, unbuilt, until
 from tests.robustness import errands
 
 pytestmark = pytest.mark.anyio
 MANY = 40
-
-
-def python_objects():
-    gc.collect()
-    kinds = Counter(map(type, gc.get_objects()))
-    return Counter(
-        {kind.__name__: n for kind, n in kinds.items() if str(kind.__module__)[:6] == "aiogpu"}
-    )
-
-
-def threads():
-    """A device's own. Those of builds leave by themselves when idle."""
-    names = ("aiogpu-waiter", "aiogpu-allocator", "aiogpu-copier", "aiogpu-releaser", "aiogpu-open")
-    return {thread for thread in threading.enumerate() if thread.name in names}
 
 
 async def buffers(gpu, add, y):
@@ -69,7 +57,7 @@ async def abandoned_streams(gpu, add, y):
 
 
 async def graphs(gpu, add, y):
-    with gpu.record(native=gpu._engine.backend.has_native_graphs) as graph:
+    with gpu.record(native=has_command_buffers(gpu)) as graph:
         add(64, aiogpu.Slot("y", y), 1, 64)
     await graph.replay(y=await gpu.zeros(64, "i4"))
 
@@ -131,7 +119,7 @@ async def test_dropped_objects_leave_nothing(tap, selector, make, anyio_backend)
                 await make(gpu, add, y)
                 await gpu.fence()
             for _ in range(2):  # objects first, then the memory that they held
-                left = python_objects()
+                left = _testing.live_objects()
                 in_use = gpu.statistics().bytes_in_use
             assert in_use == y.nbytes
             return left + Counter({f"driver's {k}": n for k, n in tap.objects().items()})
@@ -151,16 +139,16 @@ async def test_closed_devices_leave_nothing(tap, selector):
         async with aiogpu.open(selector) as gpu:
             for errand in errands.ALL:
                 await errand(gpu)
-        return weakref.ref(gpu._engine)
+        return _testing.watch(gpu)
 
     def is_gone():
         gc.collect()
-        return not any(engine() for engine in engines) and threads() <= earlier
+        return all(freed() for freed in watched) and _testing.device_threads() <= earlier
 
-    earlier, engines = threads(), [await use()]
+    earlier, watched = _testing.device_threads(), [await use()]
     await until(is_gone)
     descriptors = len(os.listdir("/proc/self/fd"))
-    engines += [await use() for _ in range(4)]
+    watched += [await use() for _ in range(4)]
     await until(is_gone)
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
@@ -182,10 +170,10 @@ async def test_a_pinned_array_does_not_keep_the_device(selector):
     """The collector can't see through an array, so a cycle that way would last for good."""
     async with aiogpu.open(selector) as gpu:
         array = await gpu.pinned(64, "i4")
-    engine = weakref.ref(gpu._engine)
+    freed = _testing.watch(gpu)
     del gpu
     with anyio.fail_after(10):
-        await until(lambda: gc.collect() < 0 or engine() is None)
+        await until(lambda: gc.collect() < 0 or freed())
     array[:] = 7
     assert array.sum() == 7 * 64
 
@@ -203,25 +191,25 @@ async def test_an_unclosed_device_warns_and_is_freed(tap, selector):
         for _ in range(40):
             graph.replay()
     await gpu.fence()
-    engine = weakref.ref(gpu._engine)
+    freed = _testing.watch(gpu)
     with pytest.warns(ResourceWarning, match="unclosed aiogpu device"), anyio.fail_after(10):
         del gpu, graph, y
-        await until(lambda: gc.collect() < 0 or engine() is None)
+        await until(lambda: gc.collect() < 0 or freed())
     assert not tap.leaked()
 
 
 async def test_buffers_work_without_the_device_object(selector):
     gpu = await aiogpu.open(selector)
     y, close = await gpu.zeros(4, "i4"), weakref.ref(gpu)
+    freed = _testing.watch(gpu)
     del gpu
     gc.collect()
     assert close() is None
     y.fill(2)
     assert (await y.read() == 2).all()
-    engine = weakref.ref(y._engine)
     with pytest.warns(ResourceWarning):
         del y
-        await until(lambda: gc.collect() < 0 or engine() is None)
+        await until(lambda: gc.collect() < 0 or freed())
 
 
 async def test_objects_can_be_dropped_on_any_thread(gpu):
@@ -317,5 +305,5 @@ async def test_the_loop_makes_no_call_that_waits_or_frees(tap, selector):
             gc.collect()
     words = ("Wait", "Finish", "Release", "Destroy", "Free", "Build", "Pipelines")
     allowed = {"clReleaseEvent", "clEnqueueMarkerWithWaitList"}  # of ended work; only enqueues
-    assert tap.on_loop
+    assert tap.calls
     assert {name for name in tap.on_loop if any(word in name for word in words)} <= allowed

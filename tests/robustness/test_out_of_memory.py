@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import aiogpu
-from tests.kernels import hold, kernel
+from aiogpu import _testing
+from aiogpu._testing import Calls
+from tests.kernels import hold, kernel, until
 from tests.robustness import errands
 
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
 BIG = 20 * MIB  # has an allocation of its own on both backends
-SUBMITS = ("clEnqueueNDRangeKernel", "vkQueueSubmit")
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ async def gpu(tap, selector, anyio_backend):
 
 @pytest.mark.parametrize("allocate", ["empty", "pinned"])
 async def test_one_refusal_is_never_seen(tap, gpu, allocate):
-    tap.fail_next(("clCreateBuffer", "vkAllocateMemory"), "refused")
+    tap.fail_next(Calls.ALLOCATE, "refused")
     assert (await getattr(gpu, allocate)(BIG, "u1")).nbytes == BIG
     assert tap.fired
 
@@ -60,8 +61,7 @@ async def test_memory_on_its_way_back_is_waited_for(tap, gpu):
         first.fill(1)
         del first
         group.start_soon(allocate)
-        while not gpu._engine.pool._returned:
-            await anyio.sleep(0.001)
+        await until(lambda: _testing.activity(gpu).waiting_for_memory)
         assert not made
         gate.open()
     assert not (await made[0][:64].read()).any()
@@ -99,7 +99,7 @@ async def test_a_refused_launch_spoils_only_what_it_was_to_write(tap, gpu):
     add = await kernel(gpu, "add")
     y, other = await gpu.zeros(64, "i4"), await gpu.zeros(64, "i4")
     await gpu.fence()
-    tap.fail_next(SUBMITS, "refused")
+    tap.fail_next(Calls.LAUNCH, "refused")
     with pytest.raises(aiogpu.OutOfMemoryError):
         await add(64, y, 1, 64)
     with pytest.raises(aiogpu.DependencyError) as caught:

@@ -1,16 +1,16 @@
 """Work that seems never to end, and devices that are lost while everything waits."""
 
 import gc
-import threading
 
 import anyio
 import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu import _testing
+from aiogpu._testing import Calls
 from tests.kernels import hold, kernel, until
 from tests.robustness.errands import LARGE, launches
-from tests.robustness.tap import FLUSHES, POLLS, WAITS
 
 pytestmark = pytest.mark.anyio
 
@@ -22,12 +22,8 @@ async def expect(kind, awaitable, seen):
 
 
 async def releases_done(gpu):
-    """Returns once the driver has been given every release that is due."""
     gc.collect()
-    gpu.statistics()
-    done = threading.Event()
-    gpu._engine.driver.releaser.run(done.set)
-    await until(done.is_set)
+    await _testing.releases_done(gpu)
 
 
 async def test_a_timeout_fires_while_the_kernel_runs(tap, selector):
@@ -70,13 +66,13 @@ async def test_memory_is_not_reused_or_freed_under_running_work(tap, selector, s
     async with aiogpu.open(selector) as gpu:
         a, b = await gpu.array(np.full(size, 3, "i4")), await gpu.empty(size, "i4")
         await gpu.fence()
-        block = a._view().block
+        memory = _testing.memory_of(a)
         tap.stall()
         task = b.copy_from(a)
         del a
         await until(lambda: task.status == "running")
         others = [await gpu.empty(size, "i4") for _ in range(4)]
-        assert block not in [other._view().block for other in others]
+        assert memory not in [_testing.memory_of(other) for other in others]
         assert gpu.statistics().bytes_in_use == 6 * b.nbytes
         tap.resume()
         assert (await b.read() == 3).all()
@@ -126,15 +122,15 @@ async def test_nothing_is_freed_under_work_that_was_given_up(tap, selector, why,
     await releases_done(gpu)
     before = tap.objects()
     if why == "failed wait":
-        tap.fail_next(POLLS, "refused")
+        tap.fail_next(Calls.POLL, "refused")
         await gpu.empty(1, "i4")
-        gpu._engine.wake()
+        _testing.poll(gpu)
         await until(task.done)
         await releases_done(gpu)
-    idles = tap.calls["clFinish"] + tap.calls["vkDeviceWaitIdle"]
+    idles = tap.count(Calls.IDLE)
     await gpu.aclose()
     if gpu.backend == "vulkan":  # OpenCL's waiter can't be called back, so it gets no further
-        await until(lambda: tap.calls["vkDeviceWaitIdle"] > idles)
+        await until(lambda: tap.count(Calls.IDLE) > idles)
     assert task.status == "failed"
     assert all(tap.live[kind] >= count for kind, count in before.items())
 
@@ -180,7 +176,7 @@ async def test_a_loss_ends_every_kind_of_wait(tap, selector, logs):
                     group.start_soon(expect, aiogpu.DeviceLostError, awaitable, seen)
                 await anyio.wait_all_tasks_blocked()
                 assert not seen
-                tap.fail_next(POLLS + WAITS, "lost")
+                tap.fail_next(Calls.POLL + Calls.WAIT, "lost")
                 tap.resume()
         assert len(seen) == len(waits)
         for call in (gpu.fence, lambda: y.fill(0), lambda: add(64, y, 1, 64), graph.replay):
@@ -197,7 +193,7 @@ async def test_a_loss_fails_what_waits_on_another_device(tap, selector, logs):
         a, b = await first.zeros(64, "i4"), await second.zeros(64, "i4")
         await first.fence()
         await second.fence()
-        tap.fail_next(FLUSHES, "lost")
+        tap.fail_next(Calls.FLUSH, "lost")
         with pytest.raises(aiogpu.Error) as caught:
             async with second.stream() as stream:
                 stream.after(a.fill(1))

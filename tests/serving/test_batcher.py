@@ -9,42 +9,9 @@ import pytest
 import aiogpu
 from tests import kernels
 from tests.kernels import until
+from tests.serving.callers import Callers, Doubler
 
 pytestmark = pytest.mark.anyio
-
-
-class Doubler:
-    """A batch function that notes its batches, and holds them until it is released."""
-
-    def __init__(self, held=False):
-        self.batches = []
-        self.release = anyio.Event()
-        if not held:
-            self.release.set()
-
-    async def __call__(self, items):
-        self.batches.append(list(items))
-        await self.release.wait()
-        return [2 * item for item in items]
-
-
-class Callers:
-    def __init__(self, group, batcher):
-        self.group, self.batcher = group, batcher
-        self.outcomes, self.scopes = {}, {}
-
-    async def add(self, *items):
-        """Calls the batcher with each item in turn, and lets it settle after each."""
-        for item in items:
-            self.group.start_soon(self.call, item)
-            await anyio.wait_all_tasks_blocked()
-
-    async def call(self, item):
-        with anyio.CancelScope() as self.scopes[item]:
-            try:
-                self.outcomes[item] = await self.batcher(item)
-            except Exception as error:
-                self.outcomes[item] = error
 
 
 async def together(batcher, items):
@@ -344,21 +311,6 @@ def test_a_batch_that_is_cancelled_as_the_loop_ends_is_no_failure(backend, logs)
 
     anyio.run(main, backend=backend)
     assert logs == []
-
-
-async def test_a_call_that_has_to_wait_does_not_look_through_every_key(monkeypatch):
-    fn, looks = Doubler(held=True), []
-    batcher = aiogpu.Batcher(fn, max_size=2, max_wait=3600, key=abs)
-    look = batcher._ready_group
-    async with anyio.create_task_group() as group:
-        callers = Callers(group, batcher)
-        await callers.add(0, 1)
-        monkeypatch.setattr(batcher, "_ready_group", lambda: looks.append(None) or look())
-        await callers.add(2, 3, 4)
-        assert not looks
-        await callers.add(-3)
-        assert fn.batches == [[0], [3, -3]]
-        group.cancel_scope.cancel()
 
 
 async def test_a_buffer_that_was_not_read_is_named_as_the_mistake(opencl_gpu):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import aiogpu
+from aiogpu import _testing
 
 pytestmark = pytest.mark.anyio
 
@@ -16,7 +17,7 @@ async def test_a_loss_is_handled_with_nowhere_to_log_it(opencl_gpu, missing, mon
     closed.close()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", None if missing else closed)
-        opencl_gpu._engine.lose(aiogpu.DeviceLostError("unplugged"))
+        _testing.lose(opencl_gpu)
     with pytest.raises(aiogpu.DeviceLostError):
         opencl_gpu.fence()
     assert capfd.readouterr().out == ""

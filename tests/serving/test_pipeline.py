@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import itertools
+import json
 import threading
 import weakref
 
@@ -314,14 +315,25 @@ async def test_device_work_that_a_stage_never_awaited_fails_its_item(gpu):
             await anext(results)
 
 
-async def test_stages_have_the_priority_of_the_stream_around_them(opencl_gpu, vulkan_gpu):
+async def test_stages_have_the_priority_of_the_stream_around_them(opencl_gpu, vulkan_gpu, tmp_path):
     buffers = [await gpu.empty(4, "i4") for gpu in (opencl_gpu, vulkan_gpu)]
 
     async def stage(buffer):
-        return buffer.fill(1)._command.priority
+        buffer.fill(1)
 
-    async with opencl_gpu.stream(priority=5), aiogpu.pipeline(buffers, stage) as results:
-        assert [priority async for priority in results] == [5, 0]
+    def rows(trace):
+        trace.save(path := tmp_path / "trace.json")
+        events = json.loads(path.read_text())["traceEvents"]
+        return [event["args"]["name"] for event in events if event["name"] == "thread_name"]
+
+    async with (
+        opencl_gpu.trace() as urgent,
+        vulkan_gpu.trace() as plain,
+        opencl_gpu.stream(priority=5),
+        aiogpu.pipeline(buffers, stage) as results,
+    ):
+        assert len([result async for result in results]) == 2
+    assert (rows(urgent), rows(plain)) == (["stream 1 (priority 5)"], ["stream 1"])
 
 
 async def test_a_source_error_that_is_falsy_does_not_pass_for_the_end():

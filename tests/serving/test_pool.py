@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 import aiogpu
+from aiogpu._testing import lose
 from tests import kernels
 from tests.conftest import SELECTORS
 from tests.kernels import until
@@ -32,10 +33,6 @@ class Setup:
 
 def closed(gpu):
     return "closed" in repr(gpu)
-
-
-def lose(gpu):
-    gpu._engine.lose(aiogpu.DeviceLostError("unplugged"))
 
 
 async def pick(pool):

@@ -48,12 +48,15 @@ class Extension:
         self.properties = (None,) if version >= (0, 9, 5) else ()
 
     def __getattr__(self, name: str) -> Any:
+        function = self._resolve(name)
+        setattr(self, name, function)
+        return function
+
+    def _resolve(self, name: str) -> Any:
         lookup = self.context.blocking.clGetExtensionFunctionAddressForPlatform
         prototype = ctypes.CFUNCTYPE if name.startswith("clRelease") else ctypes.PYFUNCTYPE
         result = c_void_p if name.startswith("clCreate") else c_int32
-        function = prototype(result)(lookup(self.context.platform, name.encode()))
-        setattr(self, name, function)
-        return function
+        return prototype(result)(lookup(self.context.platform, name.encode()))
 
 
 class CommandBuffer:

@@ -1,0 +1,77 @@
+"""Hands the context of a closed device to the next one that is opened.
+
+A GPU's driver is slow to make a context, and makes one at a time for all processes. The device
+itself, with its queues, memory, kernels and threads, is still new.
+"""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+from aiogpu._testing.functions import Function, number, wrapped
+
+_MOST = 2  # idle contexts for each device, as each holds some of its memory
+
+
+class KeptContexts:
+    """Acts on the devices that are opened inside its `with` block. No two share a context."""
+
+    def __init__(self) -> None:
+        self.on = True  # or else contexts are made and released as usual
+        self._lock = threading.Lock()
+        self._devices: dict[int, int] = {}  # of the contexts in use
+        self._idle: dict[int, list[tuple[Any, Callable[[], object]]]] = defaultdict(list)
+        self._installed = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._installed.enter_context(wrapped(self._wrap))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._installed.close()
+        with self._lock:
+            self.on = False
+            for idle in self._idle.values():
+                while idle:
+                    idle.pop()[1]()
+
+    def _wrap(self, name: str, function: Function) -> Function:
+        if name == "clCreateContext":
+            return partial(self._create_context, function)
+        if name == "vkCreateDevice":
+            return partial(self._create_device, function)
+        if name in ("clReleaseContext", "vkDestroyDevice"):
+            return partial(self._release, function)
+        return function
+
+    def _create_context(self, create: Function, *arguments: Any) -> Any:
+        device = number(arguments[2]._obj)
+        kept = self._take(device)
+        context = create(*arguments) if kept is None else number(kept)
+        if context:
+            self._devices[context] = device
+        return context
+
+    def _create_device(self, create: Function, *arguments: Any) -> Any:
+        device, out = number(arguments[0]), arguments[3]
+        if (kept := self._take(device)) is not None:
+            out[0] = kept
+        elif status := create(*arguments):
+            return status
+        self._devices[number(out[0])] = device
+        return 0
+
+    def _take(self, device: int) -> Any:
+        with self._lock:
+            return self._idle[device].pop()[0] if self.on and self._idle[device] else None
+
+    def _release(self, release: Function, context: Any, *rest: Any) -> Any:
+        with self._lock:
+            idle = self._idle[self._devices.pop(number(context))]
+            if self.on and len(idle) < _MOST:
+                idle.append((context, partial(release, context, *rest)))
+                return 0
+        return release(context, *rest)

@@ -1,0 +1,219 @@
+"""A tap between the real backends and the real drivers: it counts, refuses and stalls calls.
+
+The device itself never misbehaves, so all of this is safe on a shared GPU.
+"""
+
+import contextlib
+import gc
+import re
+import threading
+import time
+from collections import Counter
+from typing import Any, Self
+
+from aiogpu._testing.functions import Function, number, wrapped
+
+_STATUS = {"refused": {"cl": -6, "vk": -1}, "lost": {"cl": -9999, "vk": -4}}
+_FULL = {"clCreateBuffer": -4, "vkAllocateMemory": -2}
+_NEVER_FAILS = re.compile(
+    "clRelease|clEnqueueUnmap|clGetExtensionFunction|vkCmd|vkDestroy|vkFree|vkUpdate"
+    "|vkGetDeviceQueue|vkGetBufferMemoryRequirements"
+)
+_REPORTS_LOSS = re.compile(
+    "cl|vkCreateDevice|vkQueueSubmit|vkGetFenceStatus|vkWaitForFences|vkDeviceWaitIdle|vkGetQuery"
+)
+_MAKES = re.compile("(?:clCreate|vkCreate|vkAllocate(?=Memory))(.*)")
+_FREES = re.compile("(?:clRelease|vkDestroy|vkFree(?=Memory))(.*)")
+_KINDS = {
+    "SubBuffer": "Buffer",
+    "MemObject": "Buffer",
+    "ProgramWithBinary": "Program",
+    "ComputePipelines": "Pipeline",
+}
+
+
+class Calls:
+    """The drivers' functions, by what the runtime uses them for."""
+
+    ALLOCATE = tuple(_FULL)
+    LAUNCH = ("clEnqueueNDRangeKernel", "vkQueueSubmit")
+    FLUSH = ("clFlush", "vkQueueSubmit")
+    POLL = ("clGetEventInfo", "vkGetFenceStatus")
+    WAIT = ("clWaitForEvents", "vkWaitForFences")
+    IDLE = ("clFinish", "vkDeviceWaitIdle")
+    CLOSE = ("clReleaseContext", "vkDestroyDevice")
+    # When one of these fails, there is no telling any more what the device has finished.
+    FATAL = (
+        *POLL,
+        *WAIT,
+        *IDLE,
+        "clFlush",
+        "clEnqueueMarkerWithWaitList",
+        "clEnqueueBarrierWithWaitList",
+    )
+
+
+class Tap:
+    """Sees every call of the devices that are opened inside its `with` block, on any thread.
+
+    A fault is "refused", which fails one call for lack of memory, or "lost", which fails all that
+    follow too.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running = threading.Event()
+        self._running.set()
+        self._work_queues: set[int] = set()
+        self._sizes: dict[int, int] = {}
+        self._installed = contextlib.ExitStack()
+        self.live: Counter[str] = Counter()  # driver objects, by kind
+        self.room: int | None = None  # the bytes that may be allocated in all
+        self.skipped: set[str] = set()  # functions with no result, which the driver is not given
+        self.on_loop: set[str] = set()  # what the main thread has called, but for waits that
+        self._ended: int | None = None  # can't block: on the event that it has just seen ended
+        self.reset()
+
+    def __enter__(self) -> Self:
+        self._installed.enter_context(wrapped(self._wrap))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.resume()
+        self._installed.close()
+
+    def reset(self) -> None:
+        """Forgets the calls and the fault."""
+        self.calls: Counter[str] = Counter()
+        self.fired = self._lost = False
+        self._fault: tuple[tuple[str, ...], int | None, str] | None = None
+
+    def count(self, names: tuple[str, ...]) -> int:
+        return sum(self.calls[name] for name in names)
+
+    @staticmethod
+    def can_fail(name: str, how: str) -> bool:
+        return not _NEVER_FAILS.match(name) and bool(how == "refused" or _REPORTS_LOSS.match(name))
+
+    def fail(self, name: str, occurrence: int, how: str) -> None:
+        """Counting from now."""
+        self._fault = ((name,), self.calls[name] + occurrence, how)
+
+    def fail_next(self, names: tuple[str, ...], how: str) -> None:
+        self._fault = (names, None, how)
+
+    def stall(self) -> None:
+        """From now on, work seems never to end."""
+        self._running.clear()
+
+    def resume(self) -> None:
+        self._running.set()
+
+    @property
+    def allocated(self) -> int:
+        with self._lock:
+            return sum(self._sizes.values())
+
+    def objects(self) -> dict[str, int]:
+        with self._lock:
+            return {kind: count for kind, count in self.live.items() if count}
+
+    def leaked(self) -> dict[str, int]:
+        """What is left once the threads that free things have had ample time."""
+        began = time.monotonic()
+        while self.objects() and (waited := time.monotonic() - began) < 10:
+            time.sleep(0.002)
+            if waited > 0.02:
+                gc.collect()
+        return self.objects()
+
+    def _wrap(self, name: str, function: Function) -> Function:
+        return lambda *arguments: self._call(name, function, arguments)
+
+    def _call(self, name: str, function: Function, arguments: Any) -> Any:
+        with self._lock:
+            self.calls[name] += 1
+            how = self._verdict(name)
+            status = _STATUS[how][name[:2]] if how else self._shortage(name, arguments)
+        on_loop = threading.current_thread() is threading.main_thread()
+        if on_loop and (name != "clWaitForEvents" or number(arguments[1]._obj) != self._ended):
+            self.on_loop.add(name)
+        if status:
+            if how == "lost" and name in Calls.IDLE:
+                function(*arguments)  # a lost device does come to rest
+            return _refuse(name, arguments, status)
+        if name in self.skipped:
+            return None
+        if name == "clFlush":
+            self._work_queues.add(number(arguments[0]))
+        if not self._running.is_set() and (answer := self._stalled(name, arguments)) is not None:
+            return answer
+        if freed := _FREES.match(name):
+            # Before the call, since another thread may be given the same handle right after it.
+            with self._lock:
+                if name in ("clReleaseMemObject", "vkFreeMemory"):
+                    self._sizes.pop(number(arguments[name == "vkFreeMemory"]), None)
+        result = function(*arguments)
+        if name == "clGetEventInfo" and on_loop:
+            self._ended = None if arguments[3]._obj.value else number(arguments[0])
+        with self._lock:
+            if freed:
+                self.live[_KINDS.get(freed[1], freed[1])] -= 1
+            else:
+                self._note_made(name, arguments, result)
+        return result
+
+    def _verdict(self, name: str) -> str | None:
+        if self._fault is not None and not self.fired:
+            names, occurrence, how = self._fault
+            if name in names and occurrence in (None, self.calls[name]):
+                self.fired, self._lost = True, how == "lost"
+                return how
+        return "lost" if self._lost and self.can_fail(name, "lost") else None
+
+    def _shortage(self, name: str, arguments: Any) -> int:
+        if self.room is not None and name in _FULL:
+            return _FULL[name] * (self.allocated + _size(name, arguments) > self.room)
+        return 0
+
+    def _stalled(self, name: str, arguments: Any) -> int | None:
+        if name == "clGetEventInfo":
+            arguments[3]._obj.value = 1  # CL_RUNNING
+            return 0
+        if name == "vkGetFenceStatus":
+            return 1  # VK_NOT_READY
+        if name == "vkWaitForFences":
+            return None if self._running.wait(min(arguments[4] * 1e-9, 60)) else 2  # VK_TIMEOUT
+        if name in ("clWaitForEvents", "vkDeviceWaitIdle") or (
+            name == "clFinish" and number(arguments[0]) in self._work_queues
+        ):
+            self._running.wait()
+        return None
+
+    def _note_made(self, name: str, arguments: Any, result: Any) -> None:
+        if not (result if name.startswith("clCreate") else not result) and name[:7] != "clEnque":
+            return
+        if made := _MAKES.match(name):
+            self.live[_KINDS.get(made[1], made[1])] += 1
+            if name in _FULL:
+                handle = result if name == "clCreateBuffer" else arguments[3][0]
+                self._sizes[number(handle)] = _size(name, arguments)
+            elif name == "clCreateCommandQueue":
+                self._work_queues.discard(result)
+        elif name == "clEnqueueMapBuffer":
+            self.live["Mapping"] += bool(result)
+        elif name == "clEnqueueUnmapMemObject":
+            self.live["Mapping"] -= 1
+        elif name.startswith("clEnqueue") and not result and arguments[-1] is not None:
+            self.live["Event"] += 1
+
+
+def _refuse(name: str, arguments: Any, status: int) -> int | None:
+    if name.startswith("clCreate") or name == "clEnqueueMapBuffer":
+        arguments[-1]._obj.value = status
+        return None
+    return status
+
+
+def _size(name: str, arguments: Any) -> int:
+    return int(arguments[2] if name == "clCreateBuffer" else arguments[1].allocationSize)

@@ -1,0 +1,40 @@
+"""What a graph keeps between replays, and what it puts off."""
+
+import pytest
+
+from aiogpu import Slot
+from aiogpu._runtime.plan import Plan
+from tests import kernels
+from tests.conformance.core import has_command_buffers, holds, one_loop
+
+pytestmark = [pytest.mark.anyio, one_loop]
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "plain"])
+async def test_alternating_between_buffers_records_each_once(gpu, native, monkeypatch):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
+    backend, recorded, other = gpu._engine.backend, [], await gpu.zeros(64, "i4")
+    real = backend.record
+    monkeypatch.setattr(backend, "record", lambda *args: recorded.append(1) or real(*args))
+    with gpu.record(native=native and (has_command_buffers(gpu) or None)) as graph:
+        add(64, Slot("y", y), 1, 64)
+    for _ in range(10):
+        graph.replay()
+        await graph.replay(y=other[:])
+    assert len(recorded) == 2
+    assert await holds(other, 10)
+
+
+async def test_ending_and_rebinding_a_long_graph_leave_most_calls_for_later(gpu, monkeypatch):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
+    other, checked, prepare = await gpu.zeros(64, "i4"), [], Plan.prepare
+    with gpu.record() as graph:
+        for value in range(500):
+            add(64, Slot("y", y), value, 64)
+        monkeypatch.setattr(Plan, "prepare", lambda *a: checked.append(a) or prepare(*a))
+    assert not checked
+    graph.replay(y=other)
+    assert len(checked) == 1
+    graph.replay()
+    assert await holds(other, sum(range(500)))
+    assert await holds(y, sum(range(500)))
