@@ -4,10 +4,8 @@ AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than eac
 """
 
 import contextlib
-import importlib.util
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -17,11 +15,12 @@ import structlog
 
 import aiogpu
 from aiogpu import _testing
+from tests import absent
 
 # Set before any driver is loaded. The layer prints its messages, and `validation` reads them.
 VALIDATING = os.environ.get("AIOGPU_TEST_VALIDATION", "1") != "0"
 if VALIDATING:
-    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_INSTANCE_LAYERS"] = absent.VALIDATION_LAYER
     os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
 os.environ.pop("AIOGPU_DEVICE", None)
 
@@ -29,8 +28,8 @@ _chosen = os.environ.get("AIOGPU_TEST_DEVICES", "opencl,vulkan").split(",")
 SELECTORS = {selector.partition(":")[0]: selector for selector in _chosen}
 LOOPS = [
     pytest.param(("asyncio", {}), id="asyncio"),
-    pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop"),
-    pytest.param(("trio", {}), id="trio"),
+    pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop", marks=pytest.mark.needs("uvloop")),
+    pytest.param(("trio", {}), id="trio", marks=pytest.mark.needs("trio")),
 ]
 
 
@@ -43,7 +42,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*names): Python modules or programs that it needs")
+    config.addinivalue_line("markers", "needs(*names): the modules, programs or layers it needs")
     # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
@@ -53,9 +52,13 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
 
 
+def pytest_pycollect_makemodule(module_path, parent):
+    return absent.Module.from_parent(parent, path=module_path)
+
+
 def pytest_runtest_setup(item):
     for name in (name for mark in item.iter_markers("needs") for name in mark.args):
-        if not (shutil.which(name) or importlib.util.find_spec(name)):
+        if not absent.is_installed(name):
             stop = pytest.skip if item.config.getoption("--skip-absent") else pytest.fail
             stop(f"needs {name}, which is not installed")
 

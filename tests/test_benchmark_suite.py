@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.measure import Row
 
 
@@ -15,6 +17,7 @@ def run(*arguments):
     return done.stdout
 
 
+@pytest.mark.needs("matplotlib", "wgpu")
 def test_the_suite_prints_a_table_with_json_beside_it_and_a_chart_is_drawn(selector, tmp_path):
     saved, chart = tmp_path / "suite.json", tmp_path / "chart.svg"
     table = run("benchmarks", "--device", selector, "--only", "launches", "--json", saved)

@@ -9,7 +9,7 @@ import pytest
 from aiogpu import _testing
 
 TESTS = Path(__file__).parent
-FILES = [TESTS / "conftest.py", TESTS / "kernels.py"]
+FILES = [TESTS / name for name in ("absent.py", "conftest.py", "kernels.py")]
 for folder in ("conformance", "robustness", "serving"):
     FILES += sorted((TESTS / folder).rglob("*.py"))
 

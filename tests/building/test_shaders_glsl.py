@@ -14,6 +14,7 @@ from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.languages.spirv_tools import disassemble, glsl, validate, without_interface
 
+COMMANDS = ("glslangValidator", "glslc")
 V = "#version 450\n"
 # The local size shows what a macro came to.
 SIZED = "layout(local_size_x = N) in;\nvoid main() {}\n"
@@ -25,7 +26,7 @@ def use_only(command, folder, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
 
 
-@pytest.fixture(params=["glslangValidator", "glslc"])
+@pytest.fixture(params=[pytest.param(c, marks=pytest.mark.needs(c)) for c in COMMANDS])
 def compiler(request, tmp_path, monkeypatch):
     use_only(request.param, tmp_path / "my tools", monkeypatch)
     return request.param

@@ -13,6 +13,7 @@ from aiogpu._languages.spirv import read
 from tests.building import test_shaders_glsl
 from tests.languages.spirv_tools import validate
 
+pytestmark = pytest.mark.needs("slangpy", "spirv-val")
 KERNEL = '[shader("compute")] [numthreads(%s, 1, 1)] void %s(uint3 i : SV_DispatchThreadID'
 
 

@@ -20,9 +20,19 @@ from tests.building.faults import (
     store,
     stored,
 )
+from tests.conftest import SELECTORS
 
 # Builds are slow and know no event loop, so one loop will do.
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+# For Vulkan, a source with several kernels is in Slang.
+several_kernels = pytest.mark.parametrize(
+    "selector",
+    [
+        pytest.param(selector, id=name, marks=[pytest.mark.needs("slangpy")] * (name == "vulkan"))
+        for name, selector in SELECTORS.items()
+    ],
+)
 
 BOMB = (
     "typedef struct {} E0;\n"
@@ -138,6 +148,7 @@ async def test_a_link_keeps_the_compile_that_it_needs(gpu, gate):
     assert await stored(gpu, program) == value
 
 
+@several_kernels
 async def test_a_kernel_is_ready_before_the_rest_of_its_program(gpu, gate):
     value = fresh()
     program = gpu.build(several(gpu.backend, {"fault_gate": 1, "quick": value}), split=True)
@@ -172,6 +183,7 @@ async def test_a_real_hang_is_narrowed_down_to_its_kernel(opencl_gpu):
         await program.bomb
 
 
+@several_kernels
 @pytest.mark.parametrize("split", [None, True])
 async def test_a_crash_costs_its_kernel_alone(gpu, split):
     values = {"before": fresh(), "fault_crash": 0, "after": fresh()}
@@ -182,6 +194,7 @@ async def test_a_crash_costs_its_kernel_alone(gpu, split):
         assert await stored(gpu, program, name) == values[name]
 
 
+@several_kernels
 async def test_a_crash_fails_a_program_that_must_stay_whole(gpu):
     program = gpu.build(several(gpu.backend, {"fine": fresh(), "fault_crash": 0}), split=False)
     with pytest.raises(aiogpu.BuildError, match="crashed") as caught:

@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
+from tests.conformance.core import one_loop
 
-pytestmark = pytest.mark.anyio
+# Builds are slow and know no event loop, so one loop will do.
+pytestmark = [pytest.mark.anyio, one_loop, pytest.mark.needs("slangpy")]
 
 KERNELS = """
 [shader("compute")] [numthreads(64, 1, 1)]

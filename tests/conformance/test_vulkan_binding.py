@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from tests import kernels
+from tests.absent import VALIDATION_LAYER
 from tests.conformance.core import holds, one_loop
 from tests.conftest import VALIDATING
 
@@ -132,6 +133,7 @@ async def test_several_sets_with_a_gap(gpu):
     assert await holds(x, 21)
 
 
+@pytest.mark.needs(VALIDATION_LAYER)
 @pytest.mark.skipif(not VALIDATING, reason="AIOGPU_TEST_VALIDATION is 0")
 async def test_the_validation_layer_would_catch_a_missing_barrier(tap, gpu, capfd):
     axpy = await kernels.kernel(gpu, "axpy")

@@ -8,6 +8,7 @@ from examples.edges import images, reference
 from examples.edges.__main__ import main
 from examples.edges.detector import Detector
 
+pytestmark = pytest.mark.needs("matplotlib")
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 
 

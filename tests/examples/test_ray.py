@@ -27,6 +27,7 @@ def watch(process):
     return addresses, commands
 
 
+@pytest.mark.needs("ray")
 @pytest.mark.parametrize(
     ("example", "selector"),
     [("replicas", min(SELECTORS.values())), ("batches", max(SELECTORS.values()))],

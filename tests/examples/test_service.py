@@ -278,9 +278,9 @@ def test_several_workers_serve_and_share_their_metrics(selector):
     assert len(workers) == 2
 
 
+@pytest.mark.needs("chromium")
 def test_the_page_in_chromium(tmp_path):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "install Chromium"
     with command(next(iter(SELECTORS.values())), workers=1) as url, sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])

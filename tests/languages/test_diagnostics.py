@@ -72,6 +72,7 @@ def test_the_driver_names_a_missing_function():
     assert "undefined reference to 'missing'" in str(error_for(failure_log(source), source))
 
 
+@pytest.mark.needs("glslangValidator", "glslc")
 @pytest.mark.parametrize("compiler", [["glslangValidator", "-V"], ["glslc"]])
 def test_glsl_compilers(compiler, tmp_path):
     def compile_(source):

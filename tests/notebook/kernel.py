@@ -7,19 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
-
-
-class _ThisPython(KernelSpecManager):
-    """Whatever kernels the user has installed, the tests run on their own interpreter."""
-
-    def get_kernel_spec(self, kernel_name):
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        return KernelSpec(argv=argv, language="python")
 
 
 @dataclass
@@ -78,9 +67,24 @@ class Kernel:
         return cell
 
 
+def _manager():
+    # Not at the top, as conftest.py imports this file with or without Jupyter.
+    from jupyter_client import KernelManager
+    from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+
+    class ThisPython(KernelSpecManager):
+        """Whatever kernels the user has installed, the tests run on their own interpreter."""
+
+        def get_kernel_spec(self, kernel_name):
+            argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            return KernelSpec(argv=argv, language="python")
+
+    return KernelManager(kernel_spec_manager=ThisPython(), ip="127.0.0.1")
+
+
 @contextlib.contextmanager
 def started(selector, folder):
-    manager = KernelManager(kernel_spec_manager=_ThisPython(), ip="127.0.0.1")
+    manager = _manager()
     manager.connection_file = str(folder / "connection.json")
     settings = {"AIOGPU_DEVICE": selector, "IPYTHONDIR": str(folder), "PYTHONPATH": str(ROOT)}
     manager.start_kernel(cwd=str(folder), env=os.environ | settings)

@@ -11,6 +11,8 @@ from PIL import Image
 
 from tests.notebook.kernel import ROOT
 
+pytestmark = pytest.mark.needs("ipykernel", "ipywidgets", "matplotlib", "tqdm")
+
 
 def execute(kernel, name):
     document = nbformat.read(ROOT / "examples" / name, as_version=4)

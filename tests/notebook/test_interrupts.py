@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.needs("ipykernel")
+
 INTERRUPTED = ("KeyboardInterrupt", "CancelledError")
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.needs("ipykernel")
+
 SOURCES = {
     "opencl": "kernel void put(global int *y) {\n    y[0] = VALUE;\n}",
     "vulkan": """#version 450

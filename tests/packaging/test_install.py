@@ -18,6 +18,8 @@ from packaging.requirements import Requirement
 
 from tests.docs.pages import ROOT, programs
 
+pytestmark = pytest.mark.needs("git", "hatchling", "pip")
+
 
 def run(*command, cwd=None, **settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "GIT_"))}

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import SELECTORS
 
 
@@ -16,6 +18,7 @@ def run(name, selector, folder):
     return json.loads(path.read_text())
 
 
+@pytest.mark.needs("fastapi", "uvicorn", "uvloop")
 def test_service(tmp_path):
     report = run("service", max(SELECTORS.values()), tmp_path)
     assert {"aiogpu", "batcher", "ceiling"} <= set(report["ways"])
