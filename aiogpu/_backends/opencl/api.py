@@ -6,11 +6,10 @@ functions free the GIL, and `quick` ones keep it, so that the loop never has to 
 """
 
 import ctypes
-import sys
 from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._backends.opencl.loader import import_pyopencl, loader_library
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, OutOfMemoryError
 
 _P, _U, _Z, _B = c_void_p, c_uint32, c_size_t, c_uint64
@@ -21,6 +20,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clCreateCommandQueue": (_P, _P, _P, _B, _P),
     "clCreateBuffer": (_P, _P, _B, _Z, _P, _P),
     "clCreateSubBuffer": (_P, _P, _B, _U, _P, _P),
+    "clCreateProgramWithSource": (_P, _P, _U, _P, _P, _P),
     "clCreateProgramWithBinary": (_P, _P, _U, _P, _P, _P, _P, _P),
     "clLinkProgram": (_P, _P, _U, _P, c_char_p, _U, _P, _P, _P, _P),
     "clCreateKernel": (_P, _P, c_char_p, _P),
@@ -61,8 +61,7 @@ class Functions:
     """Looks functions up as they are first used."""
 
     def __init__(self, keep_gil: bool) -> None:
-        # Symbols of a library's own dependencies resolve through it, except on Windows.
-        path = "OpenCL.dll" if sys.platform == "win32" else import_pyopencl()._cl.__file__
+        path = loader_library()
         self._library = ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
 
     def __getattr__(self, name: str) -> Any:

@@ -7,16 +7,13 @@ ctypes and keep it, so that the loop never has to win it back; they take ctypes 
 import ctypes
 from typing import Any
 
+from aiogpu._backends.vulkan.loader import import_vulkan
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, UnsupportedError
-
-try:
-    import vulkan as vk
-    from vulkan._vulkan import ffi, lib
-except OSError as error:
-    raise OSError("the Vulkan loader is not installed") from error
 
 __all__ = ["NULL", "Functions", "Structs", "check", "ffi", "lib", "pointer", "vk"]
 
+vk = import_vulkan()
+ffi, lib = vk._vulkan.ffi, vk._vulkan.lib
 NULL = ffi.NULL
 _NAMES = {
     value: name
