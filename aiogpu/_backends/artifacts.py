@@ -20,6 +20,7 @@ class Target:
     max_local_size: tuple[int, int, int] = (0, 0, 0)
     max_local_items: int = 0
     max_local_memory: int = 0
+    takes_binaries: bool = True  # if not, an OpenCL part's `binary` holds source
 
 
 @dataclass(frozen=True)

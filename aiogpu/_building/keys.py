@@ -12,7 +12,8 @@ from aiogpu._building.records import pack_target
 
 # What is cached depends on this code too, and nobody has to remember to raise a version.
 _OUR_CODE = ("_building/**/*.py", "_languages/**/*.py", "_backends/opencl/compiler.py",
-             "_backends/opencl/signatures.py", "_backends/vulkan/pipelines.py")  # fmt: skip
+             "_backends/opencl/signatures.py", "_backends/opencl/from_source.py",
+             "_backends/vulkan/pipelines.py")  # fmt: skip
 
 
 def digest(*values: object) -> str:

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from aiogpu._backends.artifacts import Part, Target
-from aiogpu._backends.opencl.compiler import Compiler, RefusedError
+from aiogpu._backends.opencl.compiler import RefusedError
+from aiogpu._backends.opencl.from_source import compiler_for
 from aiogpu._building.bundle import Bundle, unpack_bundles, wrong_language
 from aiogpu._building.grouping import group
 from aiogpu._building.keys import digest
@@ -54,7 +55,7 @@ def _explained(bundle: Bundle) -> Iterator[None]:
 class OpenCLTasks:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._compiler = Compiler(target)
+        self._compiler = compiler_for(target)
 
     def plan(self, request: Message) -> Message:
         """For each part: its units, its kernels, a digest of its code, and its gaps.

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.opencl import api, command_buffers, kernels, steps
+from aiogpu._backends.opencl import api, command_buffers, from_source, kernels, steps
 from aiogpu._backends.opencl.api import check, lost
 from aiogpu._backends.opencl.context import Allocation, Context
 from aiogpu._backends.seam import Grid, Refused, Region
@@ -42,7 +42,9 @@ class OpenCLBackend:
         self.context = context = Context(info._target)
         self.garbage = context.garbage
         self._quirks = context.quirks
-        version = command_buffers.version_of(context)
+        self._load = kernels.load if info._target.takes_binaries else from_source.load
+        # A command buffer can't hold the write that stands in for a fill.
+        version = None if self._quirks.fills_fail else command_buffers.version_of(context)
         self._extension = command_buffers.Extension(context, version) if version else None
         self.has_native_graphs = version is not None
         self.prefers_native_graphs = self.has_native_graphs and self._quirks.prefers_command_buffers
@@ -63,7 +65,7 @@ class OpenCLBackend:
         self.context.free(allocation)
 
     def load(self, part: Part) -> Mapping[str, kernels.Kernel]:
-        return kernels.load(self.context, part)
+        return self._load(self.context, part)
 
     def launch(self, kernel: Any, grid: Grid, arguments: Sequence[Region | int | None]) -> Any:
         return steps.Launch(self.context, kernel, grid, arguments)

@@ -9,6 +9,7 @@ from aiogpu._backends.artifacts import Target
 from aiogpu._backends.info import DeviceInfo, Limits
 from aiogpu._backends.opencl.api import Functions
 from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._backends.opencl.quirks import quirks_of
 
 _DEVICE_UUID_KHR = 0x106A
 _MAX_GROUPS = 2**31 - 1  # OpenCL states no limit; drivers count groups in 32 bits
@@ -37,6 +38,16 @@ def list_devices() -> list[DeviceInfo]:
         except cl.Error:
             continue  # one broken driver leaves the others working
     return found
+
+
+def has_idle_rusticl() -> bool:
+    """Whether Mesa's driver is there with no device, as it is until it is told which to offer."""
+    cl = import_pyopencl()
+    try:
+        platforms = [each for each in cl.get_platforms() if each.name.lower() == "rusticl"]
+        return any(not platform.get_devices() for platform in platforms)
+    except cl.Error:
+        return False
 
 
 def find(target: Target) -> Any:
@@ -87,6 +98,7 @@ def _describe(cl: Any, platform: Any, device: Any, address: tuple[int, int], n: 
         max_local_size=limits.max_local_size,
         max_local_items=limits.max_local_items,
         max_local_memory=limits.max_local_memory,
+        takes_binaries=not (kind == "cpu" and quirks_of(platform.name).cpu_refuses_binaries),
     )
     return DeviceInfo(
         backend="opencl",

@@ -18,6 +18,10 @@ class Quirks:
     keeps_sub_buffers: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
+    # Its fill may do nothing and report success, so a pattern is written and then copied.
+    fills_fail: bool = False
+    # Its CPU device does not load the binaries that it gave, so programs are kept as source.
+    cpu_refuses_binaries: bool = False
 
 
 _TABLE = {
@@ -28,6 +32,7 @@ _TABLE = {
         needs_an_argument=True,
         keeps_sub_buffers=True,
     ),
+    "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 

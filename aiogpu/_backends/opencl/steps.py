@@ -15,6 +15,7 @@ from aiogpu._backends.seam import Grid, Region
 from aiogpu._errors import ArgumentError, DeviceLostError, Error
 
 _SIZES = struct.Struct("3N")  # ctypes passes bytes quicker than it does an array
+_SEED_BYTES = 4096
 
 
 class Launch:
@@ -142,6 +143,12 @@ def _device_side(region: Region) -> tuple[Any, ...]:
 def fill(context: Context, target: Region, pattern: bytes) -> list[Transfer]:
     """OpenCL fills with an aligned pattern of 2**n bytes. Any other is laid once and doubled."""
     allocation, start, length = target.allocation, target.offset, len(pattern)
+    if context.quirks.fills_fail:
+        # The step keeps the seed alive for as long as the driver may read it.
+        seed = (pattern * max(_SEED_BYTES // length, 1))[: target.size]
+        where = _device_side(Region(allocation, start, len(seed)))
+        write = Transfer(context, "clEnqueueWriteBuffer", *where, seed)
+        return [write, *_double(context, target, len(seed))]
 
     def fill_with(piece: bytes, offset: int, size: int) -> Transfer:
         return Transfer(
@@ -159,6 +166,12 @@ def fill(context: Context, target: Region, pattern: bytes) -> list[Transfer]:
             size //= 2
         steps.append(fill_with(pattern[done : done + size], start + done, size))
         done += size
+    return steps + _double(context, target, done)
+
+
+def _double(context: Context, target: Region, done: int) -> list[Transfer]:
+    """Copies that repeat the first `done` bytes through the rest."""
+    allocation, start, steps = target.allocation, target.offset, []
     while done < target.size:
         size = min(done, target.size - done)
         steps.append(
