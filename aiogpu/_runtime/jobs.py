@@ -63,7 +63,7 @@ class Ring:
         # all done before any piece moves, and in small steps.
         try:
             while self._made < sum(threads.count for threads in self._driver.copiers):
-                self._unclaimed.append(self._driver.allocate(PIECE, host=True))
+                self._unclaimed.append(self._driver.allocate(PIECE + 4, host=True))
                 self._made += 1
         except OutOfMemoryError:
             if not self._unclaimed:
@@ -191,11 +191,12 @@ class Job:
         start = index * self._piece_size()
         size = min(self._piece_size(), whole.size - start)
         piece, memory = self._ring.piece()
+        skew = (whole.offset + start) & 3  # alike on both sides, or a driver may copy byte by byte
         device, host = (
             Region(whole.allocation, whole.offset + start, size, whole.entire),
-            Region(piece, 0, size),
+            Region(piece, skew, size),
         )
-        flat = memory[:size].view(dtype)
+        flat = memory[skew : skew + size].view(dtype)
         if self._down:
             self._ring.transfer(device, host)
             self._pieces.copy(start // dtype.itemsize, flat, into_array=True)

@@ -24,9 +24,14 @@ class Staging:
         self._chunk = 0
         self._used = 0
 
-    def take(self, size: int) -> int | None:
-        """The offset of that many bytes."""
+    def take(self, size: int, beside: int) -> int | None:
+        """The offset of that many bytes. It lies within a word as the device's offset `beside`
+        does, or a driver may copy byte by byte."""
+        skew = beside & 3
+        size += skew
         if self._used + size > SMALL:
+            if size > SMALL:
+                return None
             self._reclaim()
             if self._used:
                 if not self._free:
@@ -35,7 +40,7 @@ class Staging:
                 self._chunk, self._used = self._free.pop(), 0
         offset = self._chunk + self._used
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return offset
+        return offset + skew
 
     def rest(self) -> None:
         """For when no command is left."""

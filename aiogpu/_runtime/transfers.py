@@ -37,7 +37,7 @@ class Transfers:
     async def upload(self, view: View, array: np.ndarray, lane: Lane, fresh: bool) -> None:
         engine, staging, size = self._engine, self.staging, view.end - view.start
         pinned = self._pinned(array, view) if engine.pinned.in_use else None
-        offset = staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        offset = staging.take(size, view.region.offset) if size and pinned is None else None
         if offset is None:
             if size:
                 await in_turn(self._move(view, array, pinned, lane, False, fresh))
@@ -55,7 +55,7 @@ class Transfers:
     async def download(self, view: View, array: np.ndarray, lane: Lane) -> None:
         engine, staging, size = self._engine, self.staging, view.end - view.start
         pinned = self._pinned(array, view) if engine.pinned.in_use else None
-        offset = staging.take(size) if 0 < size <= SMALL and pinned is None else None
+        offset = staging.take(size, view.region.offset) if size and pinned is None else None
         if offset is None:
             if size:
                 await self._move(view, array, pinned, lane, True, False)

@@ -12,8 +12,9 @@ URGENT_LASTS = 30.0
 # What an operation counts as until it has been timed: few enough go out that a slow one is found
 # before the window is full of it.
 UNKNOWN_SECONDS = 0.001
-# MoltenVK's submit blocks past 64 unfinished ones. Urgent work may add an eighth.
-MOST_BATCHES = 48
+# MoltenVK's submit blocks past 64 unfinished ones. Urgent work may add an eighth, and transfers,
+# which share the queue there, up to 18: six direct copies, and one for each copier thread.
+MOST_BATCHES = 40
 _BRIEF_SECONDS = 0.0002
 _LEAST_SECONDS = 1e-7
 

@@ -1,5 +1,6 @@
 """Launches, copies and fills, each ready to be recorded with few calls."""
 
+import math
 import struct
 from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64
@@ -79,12 +80,25 @@ class Launch:
         return infos
 
 
+def _regions(source: int, target: int, size: int) -> tuple[int, bytes]:
+    """A count and that many VkBufferCopy: whole words apart from the odd bytes at either end.
+
+    MoltenVK gives a region that is not all aligned words to one GPU thread, byte by byte.
+    """
+    if not (source | target | size) & 3 or (source ^ target) & 3 or size < 8:
+        return 1, _COPY.pack(source, target, size)
+    head = -source % 4
+    tail = size - (size - head) % 4
+    pieces = [(start, end) for start, end in ((0, head), (head, tail), (tail, size)) if start < end]
+    return len(pieces), b"".join(_COPY.pack(source + a, target + a, b - a) for a, b in pieces)
+
+
 class Copy:
     __slots__ = ("_arguments", "_to_host")
 
     def __init__(self, source: Region, target: Region) -> None:
-        where = _COPY.pack(source.offset, target.offset, source.size)
-        self._arguments = (source.allocation.handle, target.allocation.handle, 1, where)
+        where = _regions(source.offset, target.offset, source.size)
+        self._arguments = (source.allocation.handle, target.allocation.handle, *where)
         self._to_host = bool(target.allocation.address)
 
     def encode(self, recording: Recording, data: bytes) -> None:
@@ -104,12 +118,12 @@ class Stage:
     def encode(self, recording: Recording, offset: int) -> None:
         copy = recording.api.vkCmdCopyBuffer
         if self._down:
-            where = _COPY.pack(self._offset, offset, self._size)
-            copy(recording.handle, self._device, self._staging, 1, where)
+            where = _regions(self._offset, offset, self._size)
+            copy(recording.handle, self._device, self._staging, *where)
             recording.writes_host = True
         else:
-            where = _COPY.pack(offset, self._offset, self._size)
-            copy(recording.handle, self._staging, self._device, 1, where)
+            where = _regions(offset, self._offset, self._size)
+            copy(recording.handle, self._staging, self._device, *where)
 
 
 class Fill:
@@ -144,8 +158,11 @@ class Fill:
 
     def _double(self, recording: Recording) -> None:
         target, pattern = self._target, self._pattern
-        seed = (pattern * max(_SEED_BYTES // len(pattern), 1))[: target.size]
-        self._copy(recording, *recording.stash(seed), target.offset, len(seed))
+        # Whole words, placed within a word as the target is, so that every copy can be aligned.
+        unit, skew = math.lcm(len(pattern), 4), target.offset % 4
+        seed = (pattern * (unit // len(pattern) * max(_SEED_BYTES // unit, 1)))[: target.size]
+        scratch, offset = recording.stash(bytes(skew) + seed)
+        self._copy(recording, scratch, offset + skew, target.offset, len(seed))
         done = len(seed)
         while done < target.size:
             size = min(done, target.size - done)
