@@ -5,17 +5,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from aiogpu._backends import cures
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import Backend
 from aiogpu._errors import ArgumentError, DeviceNotFoundError, Error
 
 BACKENDS = ("opencl", "vulkan")
-CURES = {
-    "opencl": "install your GPU vendor's OpenCL driver, or for a CPU device the package "
-    "pocl-opencl-icd (Debian, Ubuntu) or aiogpu's extra [cpu]",
-    "vulkan": "install the Vulkan loader (libvulkan1) and your GPU vendor's driver, or for a CPU "
-    "device the package mesa-vulkan-drivers (Debian, Ubuntu)",
-}
 
 _lock = threading.Lock()  # loaders are not safe to start from two threads
 _loaded_in: int | None = None
@@ -24,7 +19,7 @@ _loaded_in: int | None = None
 @dataclass
 class Discovery:
     devices: list[DeviceInfo] = field(default_factory=list)  # best first
-    problems: dict[str, str] = field(default_factory=dict)  # why a backend has no device
+    problems: dict[str, str] = field(default_factory=dict)  # what a backend lacks, and the cure
 
 
 def discover(backends: tuple[str, ...] = BACKENDS) -> Discovery:
@@ -41,14 +36,16 @@ def discover(backends: tuple[str, ...] = BACKENDS) -> Discovery:
             try:
                 listed = _lister(backend)()
             except (Error, ImportError, OSError) as error:
-                found.problems[backend] = str(error)
+                found.problems[backend] = f"{error}; {cures.cure(backend)}"
                 continue
             # A driver that is registered twice lists its devices twice.
             unique = {(info.uuid, info.driver): info for info in reversed(listed)}
             found.devices += [info for info in listed if unique[info.uuid, info.driver] is info]
-            if not listed:
-                found.problems[backend] = "no driver lists a device"
-    found.devices.sort(key=_rank)
+            if backend == "opencl" and _lacks_rusticl_setting(listed):
+                found.problems[backend] = cures.for_rusticl()
+            elif not listed:
+                found.problems[backend] = f"no driver lists a device; {cures.cure(backend)}"
+    found.devices.sort(key=rank)
     return found
 
 
@@ -69,7 +66,7 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
         lines.append("A selector is 'opencl', 'vulkan', 'vulkan:1', 'opencl:nvidia' or a UUID.")
         lines.append("Found:")
         lines += [f"  {name}  {info.name} ({info.kind})" for name, info in labelled(found.devices)]
-    lines += [f"{name}: {why}; {CURES[name]}." for name, why in found.problems.items()]
+    lines += [f"{name}: {why}." for name, why in found.problems.items()]
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         lines.append(f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}.")
     raise DeviceNotFoundError("\n".join(lines))
@@ -112,7 +109,13 @@ def _lister(backend: str) -> Callable[[], list[DeviceInfo]]:
     return vulkan.list_devices
 
 
-def _rank(info: DeviceInfo) -> tuple[int, bool, int]:
+def _lacks_rusticl_setting(listed: list[DeviceInfo]) -> bool:
+    from aiogpu._backends.opencl import devices as opencl
+
+    return not any(info.kind == "gpu" for info in listed) and opencl.has_idle_rusticl()
+
+
+def rank(info: DeviceInfo) -> tuple[int, bool, int]:
     kind = ("gpu", "other", "cpu").index(info.kind)
     return kind, not info._discrete, BACKENDS.index(info.backend)
 

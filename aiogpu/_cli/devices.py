@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> bool:
     if devices:
         output.console().print(_table(devices))
     for backend, why in found.problems.items():
-        output.line(f"{backend}: {why}; {discovery.CURES[backend]}.", stderr=True)
+        output.line(f"{backend}: {why}.", stderr=True)
     return True
 
 

@@ -1,4 +1,7 @@
-"""`aiogpu doctor`. A device that is listed may still be unable to compile, so each one is tried."""
+"""`aiogpu doctor`. A device that is listed may still be unable to compile, so each one is tried.
+
+No driver is loaded in this process, which must outlive them to say what they did.
+"""
 
 import argparse
 import os
@@ -7,18 +10,15 @@ import shutil
 import sys
 import tempfile
 import textwrap
+from collections.abc import Sequence
 from importlib import metadata
 
-import anyio
-import numpy as np
-
-from aiogpu._backends import discovery
+from aiogpu._backends import cures, discovery
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._building.cache import cache_directory
 from aiogpu._building.shaders.locate import find_compiler
-from aiogpu._cli import output
-from aiogpu._errors import DeviceNotFoundError, Error, UnsupportedError
-from aiogpu._runtime import opening
+from aiogpu._cli import isolation, output, probe
+from aiogpu._errors import UnsupportedError
 
 SECONDS = 60.0
 SOURCES = {
@@ -30,7 +30,7 @@ layout(binding = 0) buffer Y { int y[]; };
 layout(push_constant) uniform P { int offset; };
 void main() { int i = int(gl_GlobalInvocationID.x); y[i] = y[i] * i + offset; }""",
 }
-_SETTINGS = ("AIOGPU_", "CUDA_VISIBLE_DEVICES", "OCL_ICD_", "POCL_", "VK_")
+_SETTINGS = ("AIOGPU_", "CUDA_VISIBLE_DEVICES", "OCL_ICD_", "POCL_", "RUSTICL_", "VK_", "VULKAN_")
 _GOOD, _BAD, _NOTE = ("ok       ", "green"), ("failed   ", "bold red"), ("note     ", "yellow")
 
 
@@ -53,49 +53,81 @@ def run(options: argparse.Namespace) -> bool:
         if name.startswith(_SETTINGS):
             output.line(f"{name}={value}")
     backends = (options.backend,) if options.backend else discovery.BACKENDS
-    found = discovery.discover(backends)
-    working = sum(_check_device(*device) for device in discovery.labelled(found.devices))
+    found = discovery.Discovery()
+    for backend in backends:
+        _list(backend, found)
+    found.devices.sort(key=discovery.rank)
+    working = [info for name, info in discovery.labelled(found.devices) if _check(name, info)]
     for backend, why in found.problems.items():
-        output.line(_NOTE, f"{backend}: {why}; {discovery.CURES[backend]}.")
+        output.line(_NOTE, f"{backend}: {why}.")
     if any(info.backend == "vulkan" for info in found.devices):
         _check_compilers()
     _check_cache()
     if found.devices and not options.backend:
-        _check_default()
-    output.line(f"Working devices: {working} of {len(found.devices)}")
-    return working > 0
+        _check_together(working)
+    output.line(f"Working devices: {len(working)} of {len(found.devices)}")
+    return bool(working)
 
 
-def _check_device(selector: str, info: DeviceInfo) -> bool:
+def _ask(
+    what: str,
+    backends: Sequence[str],
+    devices: Sequence[DeviceInfo] = (),
+    only: isolation.Driver | None = None,
+) -> isolation.Outcome:
+    """Lists these backends' devices, and tries those that are given."""
+    packed = [probe.pack_info(info) for info in devices]
+    request = {"backends": backends, "devices": packed, "sources": SOURCES}
+    with output.console(stderr=True).status(f"Trying {what}"):
+        return isolation.ask(request, SECONDS, only)
+
+
+def _fail(title: str, *lines: str) -> None:
+    output.line(_BAD, title)
+    output.line(textwrap.indent("\n".join(filter(None, lines)), " " * len(_BAD[0])))
+
+
+def _list(backend: str, found: discovery.Discovery) -> None:
+    outcome = _ask(backend, [backend])
+    if outcome.problem:
+        _fail(f"{backend}: its drivers can't be listed", outcome.problem, *_find_culprit(backend))
+    else:
+        found.devices += map(probe.unpack_info, outcome.reply["devices"])
+        found.problems |= outcome.reply["problems"]
+
+
+def _find_culprit(backend: str) -> list[str]:
+    """A loader starts all its drivers, so one that is broken takes the others with it."""
+    broken, sound = [], []
+    for driver in isolation.drivers(backend):
+        alone = _ask(driver.manifest.name, [backend], only=driver)
+        if alone.problem:
+            broken.append(f"{driver.manifest} fails by itself: update or remove that driver.")
+        elif alone.reply["devices"]:
+            name = alone.reply["devices"][0]["name"]
+            sound.append(f"To list {name} alone, {driver.how_to_choose()}.")
+    return broken + sound or [f"Update its drivers, or {cures.cure(backend)}."]
+
+
+def _check(selector: str, info: DeviceInfo) -> bool:
     title = f"{selector}  {info.name} ({info.kind}, {info.driver})"
-    try:
-        with output.console(stderr=True).status(f"Trying {selector}"):
-            problem = anyio.run(_try_kernel, info)
-    except (Error, OSError) as error:
-        problem = str(error)
-    if problem is None:
+    outcome = _ask(selector, [info.backend], [info])
+    if outcome.printed and not outcome.death:
+        output.line(outcome.printed, stderr=True)
+    if not outcome.problem:
         output.line(_GOOD, title)
         return True
-    output.line(_BAD, title)
-    output.line(textwrap.indent(f"{problem}\n{_cure(info)}".strip(), " " * len(_BAD[0])))
+    _fail(title, outcome.problem, (outcome.death and _try_alone(selector, info)) or _cure(info))
     return False
 
 
-async def _try_kernel(info: DeviceInfo) -> str | None:
-    """What is wrong with the device, if anything."""
-    values = np.arange(256, dtype=np.int32)
-    # An empty cache, or an old entry would pass for a compiler that works.
-    with (
-        tempfile.TemporaryDirectory(prefix="aiogpu-doctor-", ignore_cleanup_errors=True) as cache,
-        anyio.move_on_after(SECONDS),
-    ):
-        async with opening.open(info, cache_dir=cache) as gpu:
-            [kernel] = (await gpu.build(SOURCES[info.backend])).kernels.values()
-            buffer = await gpu.array(values)
-            await kernel(buffer.size, buffer, 7)
-            right = np.array_equal(await buffer.read(), values * values + 7)
-        return None if right else "The kernel ran, but its result is wrong."
-    return f"A small kernel did not end within {SECONDS:g} seconds."
+def _try_alone(selector: str, info: DeviceInfo) -> str:
+    """The cure, if it is another driver of the same backend that brings this one down."""
+    drivers = isolation.drivers(info.backend)
+    for driver in drivers if len(drivers) > 1 else ():
+        if not _ask(f"{selector} alone", [info.backend], [info], driver).problem:
+            return f"It works without the other drivers: {driver.how_to_choose()}."
+    return ""
 
 
 def _cure(info: DeviceInfo) -> str:
@@ -108,7 +140,7 @@ def _cure(info: DeviceInfo) -> str:
         return "PoCL needs the linker `ld` on the PATH: install the package binutils."
     elif info.kind == "cpu" and "Intel" in info.driver and " " in sys.prefix:
         return f"Intel's runtime does not start from a path with a space in it: move {sys.prefix}."
-    return f"Update this driver, or {discovery.CURES[info.backend]}."
+    return f"Update this driver, or {cures.cure(info.backend)}."
 
 
 def _check_compilers() -> None:
@@ -131,10 +163,15 @@ def _check_cache() -> None:
         output.line(_GOOD, f"cache: {folder}")
 
 
-def _check_default() -> None:
-    try:
-        info = discovery.select(None)
-    except DeviceNotFoundError as error:
-        output.line(_NOTE, f"aiogpu.open() will fail: {error}")
+def _check_together(working: list[DeviceInfo]) -> None:
+    """Without a backend's name, `open` loads all drivers, and they may not bear each other."""
+    best = {info.backend: info for info in reversed(working)}
+    outcome = _ask("all drivers together", discovery.BACKENDS, list(best.values()))
+    if outcome.problem:
+        names = " or ".join(repr(backend) for backend in sorted(best))
+        cure = f"Load one backend alone: pass {names} to aiogpu.open(), or set AIOGPU_DEVICE to it."
+        _fail("the drivers of all backends in one process", outcome.problem, cure if best else "")
+    elif "default" in outcome.reply:
+        output.line(f"aiogpu.open() picks {outcome.reply['default']}")
     else:
-        output.line(f"aiogpu.open() picks {info.name} ({info.backend})")
+        output.line(_NOTE, f"aiogpu.open() will fail: {outcome.reply['no_default']}")
