@@ -21,6 +21,7 @@ from aiogpu._log import logger
 from aiogpu._runtime.loop import OPENING_THREAD
 
 STAGING_BYTES = 16 << 20
+MOST_COPIERS = 6  # threads for each direction
 _EXIT_SECONDS = 2.0
 _OPENING_SECONDS = 30.0
 _COURTESY_SECONDS = 0.005
@@ -94,7 +95,7 @@ class Driver:
         self.waiter = Threads("waiter")
         self.allocator = Threads("allocator")
         # Some for each direction, so that uploads and downloads don't wait for one another.
-        each = max(2, min(6, (cores or 2) * 3 // 8))
+        each = max(2, min(MOST_COPIERS, (cores or 2) * 3 // 8))
         self.copiers = (Threads("uploader", each), Threads("downloader", each))
         # Apart from the allocator, because a release may wait for whatever kernel is running.
         self.releaser = Threads("releaser")

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -73,6 +74,25 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
         "aiogpu/py.typed",
         *(f"{info}/{name}" for name in records),
     }
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "extras"),
+    [
+        ("linux", "x86_64", {"cpu", "slang"}),
+        ("linux", "aarch64", {"slang"}),
+        ("win32", "AMD64", {"cpu", "slang"}),
+        ("win32", "ARM64", set()),
+        ("darwin", "arm64", {"slang"}),
+        ("darwin", "x86_64", set()),
+    ],
+)
+def test_an_extra_asks_only_for_wheels_that_exist(system, machine, extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    where = {"sys_platform": system, "platform_machine": machine}
+    for extra in ("cpu", "slang"):
+        for requirement in map(Requirement, project["optional-dependencies"][extra]):
+            assert requirement.marker.evaluate(where) == (extra in extras)
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
