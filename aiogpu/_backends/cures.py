@@ -37,11 +37,11 @@ def cure(backend: str) -> str:
 def for_rusticl() -> str:
     """Why Mesa's OpenCL may list nothing, with the cure."""
     setting = os.environ.get("RUSTICL_ENABLE")
-    now = "" if setting is None else f" with RUSTICL_ENABLE={setting}"
+    now = f" with RUSTICL_ENABLE={setting}" if setting else ""
     return (
         f"Rusticl is installed but lists no device{now}; set RUSTICL_ENABLE to your GPU's Mesa "
         "driver, such as radeonsi (AMD) or iris (Intel), or to llvmpipe for the CPU"
-    )
+    ) + (", and see that libclc is installed" if setting else "")
 
 
 def _for_opencl(system: str) -> str:

@@ -26,7 +26,9 @@ class Driver:
 
     def how_to_choose(self) -> str:
         if self.backend == "vulkan":
-            return f"set VK_ICD_FILENAMES={self.manifest}"
+            # The newer name overrides the older, which every loader knows.
+            name = "VK_DRIVER_FILES" if os.environ.get("VK_DRIVER_FILES") else "VK_ICD_FILENAMES"
+            return f"set {name}={self.manifest}"
         return f"set OCL_ICD_VENDORS to a folder that holds only {self.manifest}"
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from aiogpu._backends import discovery
-from aiogpu._cli import main
+from aiogpu._cli import isolation, main
 
 
 @pytest.fixture
@@ -26,13 +26,28 @@ def run(capfd, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def without(monkeypatch):
+def in_probes(monkeypatch):
+    """Has each of the doctor's processes run this code first."""
+
+    def add(code):
+        start = f"import sys; sys.path[:] = sys.argv[2:]\n{code}\n{isolation._START}"
+        monkeypatch.setattr(isolation, "_START", start)
+
+    return add
+
+
+@pytest.fixture
+def without(monkeypatch, in_probes):
     """Makes these backends list no device."""
     lister = discovery._lister
 
     def hide(*backends):
         monkeypatch.setattr(
             discovery, "_lister", lambda name: list if name in backends else lister(name)
+        )
+        in_probes(
+            "from aiogpu._backends import discovery; lister = discovery._lister\n"
+            f"discovery._lister = lambda name: list if name in {backends} else lister(name)"
         )
 
     return hide

@@ -1,0 +1,84 @@
+"""`aiogpu doctor` outlives the drivers, and says which one did what."""
+
+import os
+
+import pytest
+
+from aiogpu._backends import discovery
+from aiogpu._cli import isolation
+
+FILL_DOES_NOTHING = """
+from aiogpu._backends.vulkan.steps import Fill
+Fill.encode = lambda *_: None
+"""
+FILL_CRASHES = """
+import os
+from aiogpu._backends.vulkan.steps import Fill
+Fill.encode = lambda *_: os.write(2, b"last words") and os.abort()
+"""
+# It happens as soon as the loader is given the manifest `bad.json`.
+BAD_DRIVER = """
+import os
+from aiogpu._runtime import driver
+from aiogpu._backends import discovery
+if "bad.json" in os.environ["VK_DRIVER_FILES"]:
+    {} = lambda *_: os.abort()
+"""
+BOTH_CRASH = """
+import os
+from aiogpu._runtime import driver
+opened, real = set(), driver.open_backend
+def open_backend(info):
+    opened.add(info.backend)
+    return os.abort() if len(opened) > 1 else real(info)
+driver.open_backend = open_backend
+"""
+
+
+@pytest.fixture
+def bad_manifest(tmp_path, monkeypatch):
+    """One more driver, beside one of the real ones."""
+    discovery.discover()  # this process's loader must not see it
+    alone = (
+        each.manifest
+        for each in isolation.drivers("vulkan")
+        if isolation.ask({"backends": ["vulkan"], "devices": []}, 60, each).reply.get("devices")
+    )
+    good, bad = next(alone), tmp_path / "bad.json"
+    bad.write_text("{}")
+    monkeypatch.setenv("VK_DRIVER_FILES", f"{bad}{os.pathsep}{good}")
+    return good, bad
+
+
+def test_a_fill_that_does_nothing_fails(run, in_probes):
+    in_probes(FILL_DOES_NOTHING)
+    status, out, _ = run("doctor", "--backend", "vulkan")
+    assert status == 1
+    assert "failed   vulkan:0" in out and "filled, but holds something else" in out
+
+
+def test_a_crash_is_reported_and_the_other_backend_still_works(run, in_probes, monkeypatch):
+    monkeypatch.setattr(isolation, "drivers", lambda backend: [])
+    in_probes(FILL_CRASHES)
+    status, out, _ = run("doctor")
+    assert status == 0
+    assert "ok       opencl:0" in out and "failed   vulkan:0" in out
+    assert "crashed (SIGABRT) while filling a buffer" in out and "last words" in out
+
+
+@pytest.mark.parametrize("when", ["discovery._lister", "driver.open_backend"])
+def test_a_driver_that_brings_another_down_is_told_from_it(run, bad_manifest, in_probes, when):
+    good, bad = bad_manifest
+    in_probes(BAD_DRIVER.format(when))
+    status, out, _ = run("doctor", "--backend", "vulkan")
+    assert status == 1
+    assert f"set VK_DRIVER_FILES={good}" in out
+    assert (f"{bad} fails by itself" in out) == (when == "discovery._lister")
+
+
+def test_drivers_that_crash_only_together_are_reported(run, in_probes):
+    in_probes(BOTH_CRASH)
+    status, out, _ = run("doctor")
+    assert status == 0
+    assert "ok       opencl:0" in out and "ok       vulkan:0" in out
+    assert "failed   the drivers of all backends in one process" in out and "AIOGPU_DEVICE" in out
