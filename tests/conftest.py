@@ -17,11 +17,23 @@ import aiogpu
 from aiogpu import _testing
 from tests import absent
 
+
+def synchronisation_checks(layer):
+    """The setting that turns them on. New layers warn of the only one that old layers know."""
+    import vulkan
+
+    for each in vulkan.vkEnumerateInstanceLayerProperties():
+        if each.layerName == layer and each.specVersion >= vulkan.VK_MAKE_VERSION(1, 4, 0):
+            return {"VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "1"}
+    return {"VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"}
+
+
 # Set before any driver is loaded. The layer prints its messages, and `validation` reads them.
 VALIDATING = os.environ.get("AIOGPU_TEST_VALIDATION", "1") != "0"
 if VALIDATING:
     os.environ["VK_INSTANCE_LAYERS"] = absent.VALIDATION_LAYER
-    os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    with contextlib.suppress(OSError):  # with no loader, only the tests of Vulkan fail
+        os.environ |= synchronisation_checks(absent.VALIDATION_LAYER)
 os.environ.pop("AIOGPU_DEVICE", None)
 
 _chosen = os.environ.get("AIOGPU_TEST_DEVICES", "opencl,vulkan").split(",")

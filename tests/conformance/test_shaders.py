@@ -128,20 +128,25 @@ async def test_specialisation_constants(gpu):
 
 
 @pytest.mark.parametrize(
-    ("type", "dtype", "value"),
+    ("type", "dtype", "value", "features"),
     [
-        ("uint8_t", "u1", 200),
-        ("int16_t", "i2", -30000),
-        ("float16_t", "f2", 0.25),
-        ("int64_t", "i8", -(2**60)),
-        ("double", "f8", 1e-12),
+        ("uint8_t", "u1", 200, {"int8", "push8", "storage8"}),
+        ("int16_t", "i2", -30000, {"int16", "push16", "storage16"}),
+        ("float16_t", "f2", 0.25, {"float16", "push16", "storage16"}),
+        ("int64_t", "i8", -(2**60), {"int64"}),
+        ("double", "f8", 1e-12, {"float64"}),
     ],
 )
-async def test_narrow_and_wide_types(gpu, type, dtype, value):
+async def test_narrow_and_wide_types(gpu, type, dtype, value, features):
     declarations = f"""layout(binding = 0) buffer Y {{ {type} y[]; }};
         layout(push_constant) uniform P {{ {type} a; }};"""
     y = await gpu.array(np.arange(8, dtype=dtype))
-    gpu.build(shader(declarations, "y[i] += a;", TYPES)).main(8, y, value)
+    program = gpu.build(shader(declarations, "y[i] += a;", TYPES))
+    if lacking := features - gpu.info.features:
+        with pytest.raises(aiogpu.UnsupportedError, match=", ".join(sorted(lacking))):
+            await program
+        return
+    program.main(8, y, value)
     assert_array_equal(await y.read(), np.arange(8, dtype=dtype) + value)
 
 
