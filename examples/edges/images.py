@@ -1,10 +1,13 @@
 """Reads photos as a viewer would show them, and writes the result."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+from examples.service import colours
 
 
 class ImageError(Exception):
@@ -18,10 +21,13 @@ def sample_photo() -> Path:
 
 
 def load(path: Path) -> np.ndarray:
-    """Upright, opaque RGBA pixels. Of an animation, the first frame."""
+    """Upright, opaque RGBA pixels in sRGB. Of an animation, the first frame."""
     try:
-        with Image.open(path) as file:
-            image = _to_eight_bits(ImageOps.exif_transpose(file)).convert("RGBA")
+        data = Path(path).read_bytes()
+        with Image.open(io.BytesIO(data)) as file:
+            image = ImageOps.exif_transpose(file)
+            alpha, profile = colours.keyed_alpha(image, data), image.info.get("icc_profile")
+            image = colours.to_rgba(_to_eight_bits(image), alpha, profile)
     except UnidentifiedImageError:
         raise ImageError(f"{path} is not an image; try a PNG or a JPEG") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

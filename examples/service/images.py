@@ -6,6 +6,8 @@ import numpy as np
 from fastapi import HTTPException
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from . import colours
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
@@ -17,9 +19,12 @@ def decode(data: bytes, max_pixels: int) -> np.ndarray:
             # Only the header has been read so far: a small file can unpack to gigabytes.
             if opened.width * opened.height <= max_pixels:
                 image = ImageOps.exif_transpose(opened)
+                alpha, profile = colours.keyed_alpha(image, data), image.info.get("icc_profile")
                 if image.mode.startswith("I;16"):  # `convert` would clip these, not scale them
                     image = Image.fromarray((np.asarray(image) >> 8).astype("u1"))
-                return np.asarray(image.convert("RGBA"))
+                # `encode` passes an RGB profile on. Our PNG can't hold a grey or CMYK one.
+                applied = None if colours.space_of(profile) == "RGB" else profile
+                return np.asarray(colours.to_rgba(image, alpha, applied))
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except UnidentifiedImageError:
@@ -29,7 +34,11 @@ def decode(data: bytes, max_pixels: int) -> np.ndarray:
     raise too_large
 
 
-def encode(pixels: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+def encode(pixels: np.ndarray, original: bytes | None = None) -> bytes:
+    """A PNG, in the colour space of the file that the pixels were decoded from."""
+    file, tags = io.BytesIO(), {}
+    if original is not None:
+        with Image.open(io.BytesIO(original), formats=FORMATS) as header:
+            tags = colours.png_tags(header, original)
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1, **tags)
     return file.getvalue()

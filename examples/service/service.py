@@ -63,7 +63,7 @@ class Service:
                 pixels = await filters.apply(name, pixels)
             now = filters.gpu.statistics()
             self.metrics.device_bytes.set(now.bytes_in_use + now.bytes_pooled)
-        return await self._in_thread("encode", images.encode, pixels)
+        return await self._in_thread("encode", images.encode, pixels, data)
 
     async def _in_thread(self, step: str, function: Callable[..., T], *args: object) -> T:
         with self.metrics.seconds.labels(step).time():

@@ -26,6 +26,7 @@ from examples.service.app import create_app
 from examples.service.filters import WEIGHTS, reference
 from examples.service.settings import Settings
 from tests.conftest import SELECTORS
+from tests.examples.pictures import LINEAR_RGB
 from tests.kernels import until
 
 pytestmark = pytest.mark.anyio
@@ -122,6 +123,12 @@ async def test_other_kinds_of_image(serving):
         deep = file_of(np.full((2, 2), 0x4000, "u2"), "PNG")
         grey = pixels_of(await client.post("/filters/blur", content=deep))
         assert grey[0, 0].tolist() == [64, 64, 64, 255]
+        clear = file_of(np.array([[0x4000, 0x4001]], "u2"), "PNG", transparency=0x4000)
+        kept = pixels_of(await client.post("/filters/blur", content=clear))
+        assert kept[0, :, 3].tolist() == [0, 255]
+        tagged = file_of(PIXELS, "PNG", icc_profile=LINEAR_RGB)
+        answer = await client.post("/filters/blur", content=tagged)
+        assert Image.open(io.BytesIO(answer.content)).info["icc_profile"] == LINEAR_RGB
 
 
 async def test_bad_requests_are_refused_with_the_reason(serving):
