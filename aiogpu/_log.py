@@ -25,8 +25,9 @@ _unconfigured = structlog.wrap_logger(
     processors=[
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
+        # Quoted, or structlog 24 would spread a value with newlines over many lines.
         structlog.dev.ConsoleRenderer(
-            colors=False, exception_formatter=structlog.dev.plain_traceback
+            colors=False, repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
         ),
     ],
     wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),

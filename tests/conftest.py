@@ -128,9 +128,9 @@ def tap():
 @pytest.fixture
 def logs():
     """The events logged during the test, with the context that was bound."""
-    merge = [structlog.contextvars.merge_contextvars]
-    with structlog.testing.capture_logs(processors=merge) as events:
-        yield events
+    capture = structlog.testing.LogCapture()
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, capture])
+    yield capture.entries
     structlog.reset_defaults()
 
 

@@ -36,6 +36,7 @@ _UNPLACED = re.compile(
 _ARROW = re.compile(rf" *+(?:-->|╭─+[\[ ]?) ?{_PLACE}\]?$")
 _LABEL = re.compile(r" *+[|│] *+[\^─┬]++[-~]*+ (.+)")
 _CARET = re.compile(r"[ \t~|]*+\^[ \t~^]*+$")
+_TOKEN = re.compile(r"(?:undefined identifier )?'([^']+)'(?: :|\.$)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _UNRESOLVED = re.compile(
     r"(?:Unresolved extern (?:function|variable)|Cannot find symbol|[Uu]ndefined reference to"
@@ -170,8 +171,8 @@ def _place(item: Diagnostic, lines: list[str]) -> Diagnostic:
     if column is not None and not line.isascii():  # compilers count bytes
         before = line[:column].encode(errors="replace")[: column - 1]
         column = len(before.decode(errors="ignore")) + 1
-    elif column is None and (token := re.match(r"'([^']+)' :", item.message)):
-        # glslang gives no column but quotes the token, which places it if it occurs once.
+    elif column is None and (token := _TOKEN.match(item.message)):
+        # glslang and older Slang give no column, but a quoted token has one if it occurs once.
         word = r"\b" if token[1].isidentifier() else ""
         places = re.finditer(word + re.escape(token[1]) + word, line[:_LONGEST])
         starts = [place.start() for place in places]

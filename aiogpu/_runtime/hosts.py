@@ -110,12 +110,11 @@ def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     try:
         with np.errstate(over="raise", invalid="raise"):
             if dtype.kind == "V":
-                converted = np.array(value, dtype)
                 if dtype.names:  # NumPy truncates and parses, so each field is checked by itself
                     given = np.array(value, [(n, object, dtype[n].shape) for n in dtype.names])
                     for name in dtype.names:
                         convert(given[name].tolist(), dtype[name].base)
-                return converted
+                return np.array(value, dtype)
             given = np.asarray(value)
             allowed = {"b": "biu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}[dtype.kind]
             if given.dtype.kind in allowed or not given.size:

@@ -42,6 +42,11 @@ def test_every_compiler_gives_the_same_message(log):
     assert error.log == log
 
 
+def test_an_older_slang_gives_no_column_but_quotes_the_name():
+    log = "k.cl(1): error 30015: undefined identifier 'b'.\ny += b * x;\n     ^"
+    assert places(error_for(log, "y += b * x;")) == [("k.cl", 1, 6)]
+
+
 def test_the_driver_places_an_error_of_a_part_in_the_whole_source():
     source = "kernel void a() {\n}  kernel void b(global int *x) { /* é */ *x = oops; }\n"
     plan = split(source)
