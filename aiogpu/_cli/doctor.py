@@ -166,12 +166,20 @@ def _check_cache() -> None:
 def _check_together(working: list[DeviceInfo]) -> None:
     """Without a backend's name, `open` loads all drivers, and they may not bear each other."""
     best = {info.backend: info for info in reversed(working)}
+    names = " or ".join(repr(backend) for backend in sorted(best))
+    cure = f"Load one backend alone: pass {names} to aiogpu.open(), or set AIOGPU_DEVICE to it."
+    title = "the drivers of all backends in one process"
     outcome = _ask("all drivers together", discovery.BACKENDS, list(best.values()))
     if outcome.problem:
-        names = " or ".join(repr(backend) for backend in sorted(best))
-        cure = f"Load one backend alone: pass {names} to aiogpu.open(), or set AIOGPU_DEVICE to it."
-        _fail("the drivers of all backends in one process", outcome.problem, cure if best else "")
-    elif "default" in outcome.reply:
+        _fail(title, outcome.problem, cure if best else "")
+        return
+    if "default" in outcome.reply:
         output.line(f"aiogpu.open() picks {outcome.reply['default']}")
     else:
         output.line(_NOTE, f"aiogpu.open() will fail: {outcome.reply['no_default']}")
+    if len(best) > 1:
+        # Two drivers with an LLVM each may crash in one order of loading only.
+        order = discovery.BACKENDS[::-1]
+        if problem := _ask("the other order", order, [best[name] for name in order]).problem:
+            cure = "Call aiogpu.devices() first, which loads them in an order that works."
+            _fail(f"{title}, {order[0]} first", problem, cure)

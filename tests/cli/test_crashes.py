@@ -26,12 +26,12 @@ if "bad.json" in os.environ["VK_DRIVER_FILES"]:
 """
 BOTH_CRASH = """
 import os
-from aiogpu._runtime import driver
-opened, real = set(), driver.open_backend
-def open_backend(info):
-    opened.add(info.backend)
-    return os.abort() if len(opened) > 1 else real(info)
-driver.open_backend = open_backend
+from aiogpu._backends import discovery
+loaded, real = {}, discovery._lister
+def lister(backend):
+    loaded[backend] = True
+    return os.abort() if list(loaded) == ORDER else real(backend)
+discovery._lister = lister
 """
 
 
@@ -76,9 +76,13 @@ def test_a_driver_that_brings_another_down_is_told_from_it(run, bad_manifest, in
     assert (f"{bad} fails by itself" in out) == (when == "discovery._lister")
 
 
-def test_drivers_that_crash_only_together_are_reported(run, in_probes):
-    in_probes(BOTH_CRASH)
+@pytest.mark.parametrize(
+    ("order", "cure"),
+    [(["opencl", "vulkan"], "AIOGPU_DEVICE"), (["vulkan", "opencl"], "aiogpu.devices() first")],
+)
+def test_drivers_that_crash_only_together_are_reported(run, in_probes, order, cure):
+    in_probes(f"ORDER = {order}{BOTH_CRASH}")
     status, out, _ = run("doctor")
     assert status == 0
     assert "ok       opencl:0" in out and "ok       vulkan:0" in out
-    assert "failed   the drivers of all backends in one process" in out and "AIOGPU_DEVICE" in out
+    assert "failed   the drivers of all backends in one process" in out and cure in out
