@@ -5,7 +5,6 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator
-from typing import AnyStr
 
 from aiogpu._building.bundle import Bundle, File, wrong_language
 from aiogpu._building.options import read_options
@@ -103,10 +102,7 @@ def _read(path: str) -> bytes:
 
 def _decode(name: str, data: bytes) -> str:
     try:
-        check_source_size(len(data))
-        if b"\0" in data:  # UTF-16 and the like can't be cut at any line feed
-            return decode(data)
-        return "".join(map(decode, _slices(data, b"\n", b"\\")))
+        return decode(data)
     except BuildError as error:
         raise BuildError(f"can't read {name}: {error}") from None
 
@@ -119,19 +115,15 @@ def _normalise(text: str) -> str:
 
 
 def _text_slices(text: str) -> Iterator[str]:
-    return _slices(text, "\n", "\\")
-
-
-def _slices(text: AnyStr, newline: AnyStr, backslash: AnyStr) -> Iterator[AnyStr]:
     """Pieces of whole lines. One that starts inside a comment can only show too many includes."""
     start = 0
     while start < len(text):
         # A very long line, such as a generated table, is kept apart from the directives above it.
-        end = text.rfind(newline, start, start + _SLICE)
+        end = text.rfind("\n", start, start + _SLICE)
         if end <= start or len(text) <= start + _SLICE:
-            end = text.find(newline, start + _SLICE)
-        while end > 0 and text[end - 1 : end] == backslash:
-            end = text.find(newline, end + 1)
+            end = text.find("\n", start + _SLICE)
+        while end > 0 and text[end - 1 : end] == "\\":
+            end = text.find("\n", end + 1)
         end = len(text) if end < 0 else end + 1
         yield text[start:end]
         start = end

@@ -1,9 +1,11 @@
 """Source files as people save them: their encoding, their language and what they include."""
 
-import codecs
+import math
 import re
 from dataclasses import dataclass
 from typing import Literal
+
+from charset_normalizer import from_bytes
 
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import check_source_size
@@ -18,56 +20,37 @@ SPLICE = re.compile(r"\\[ \t]*+\n")
 
 _COMMENT_OR_LITERAL = re.compile(f"{COMMENT}|{LITERAL}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BOMS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le",
+              "utf_32_be", "latin_1"]  # fmt: skip
 
 
 def decode(data: bytes) -> str:
     """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
     check_source_size(len(data))
-    if encoding := _wide_encoding(data):
-        try:
-            return normalise(data.decode(encoding))
-        except UnicodeDecodeError as error:
-            raise BuildError(f"the source is not text, or is damaged {encoding}") from error
-    # Stray bytes alone are taken as Latin-1: one file often has comments in both encodings.
-    text = data.decode("utf-8", "surrogateescape")
-    if _SURROGATE.search(text):
-        if _CONTROL.search(text):
-            raise BuildError("the source is not text: it holds binary data")
-        text = text.translate({0xDC00 + byte: byte for byte in range(0x80, 0x100)})
-    return normalise(text)
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    # Code is mostly ASCII, which these encodings pad with zeros in fixed places.
-    head = data[:4096]
-    if 8 * head.count(0) < len(head) or b"\0" not in head:
-        return None
-    zeros = [2 * head[i::4].count(0) > len(head[i::4]) for i in range(4)]
-    if zeros[1] and zeros[2]:
-        return "utf-32-le" if zeros[3] else "utf-32-be"
-    return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    # Code looks like noise to a judge of prose, so no reading is too noisy: the best one counts.
+    # A comment that mentions an encoding is no declaration.
+    readings = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    return normalise(str(readings[0]))
 
 
 def normalise(text: str) -> str:
     """Text with no byte order mark and plain line feeds, which can be encoded as UTF-8."""
     check_source_size(len(text))
-    # Marks also turn up in the middle, where files were joined.
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    # Marks also turn up in the middle, where files were joined, and spelt out in Latin-1.
+    text = text.replace("\ufeff", "").replace("\xef\xbb\xbf", "")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     if (at := text.find("\0")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise BuildError(f"the source is not text: line {line} holds a NUL character")
     text = text.removesuffix("\x1a")  # the end-of-file mark of DOS editors
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()  # far quicker than a search
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def strip_comments(text: str) -> str:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from aiogpu._errors import BuildError
 from aiogpu._languages import limits
-from aiogpu._languages.text import decode, guess_language, normalise, scan_includes
+from aiogpu._languages.text import decode, guess_language, normalise, scan_includes, strip_comments
 
 TEXT = "// Größe\nkernel void k() {}\n"
 
@@ -16,8 +16,38 @@ def test_files_read_alike_however_they_were_saved(encoding, newline):
         assert decode((mark + TEXT.replace("\n", newline)).encode(encoding)) == TEXT
 
 
-def test_latin_1_may_be_mixed_with_utf_8():
-    assert decode(TEXT.encode("latin-1") + TEXT.encode()) == TEXT * 2
+@pytest.mark.parametrize("padding", ["", "\n"])  # an even number of bytes could be UTF-16
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "#define A 1\n",
+        "{{{1,2},{3,4}},\n" * 50,
+        "a+=b[i]*c[j]-(d&~e)|(f<<2); // ½ ± µs ©\n" * 9,
+        f"/*{'*' * 70}*/ // é\n",
+        "// coding: utf-16, é\n",
+    ],
+    ids=["short", "table", "operators", "banner", "declaration"],
+)
+def test_code_that_is_nothing_like_prose(code, encoding, padding):
+    assert decode((code + padding).encode(encoding)) == code + padding
+
+
+@pytest.mark.parametrize("padding", [b"", b"\n"])
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "// Größe\n".encode("latin-1") + "// Größe\n".encode(),
+        "\ufeff// Größe\n".encode() + "// Größe\n".encode("latin-1"),
+        "// “quoted” … text\n".encode("cp1252"),
+        "// 行列の積\n".encode("shift_jis"),
+        "// Умножение\n".encode("cp1251"),
+    ],
+    ids=["mixed", "mixed with a mark", "cp1252", "shift_jis", "cp1251"],
+)
+def test_comments_in_other_encodings_leave_the_code_alone(comment, padding):
+    code = "kernel void twice(global float *y) {\n    y[get_global_id(0)] *= 2;\n}"
+    assert strip_comments(decode(comment + code.encode() + padding)).strip() == code
 
 
 def test_joined_files_lose_every_mark():
@@ -31,7 +61,7 @@ def test_joined_files_lose_every_mark():
         b"\x03\x02\x23\x07\0\0\1\0" + bytes(12),
         b"kernel void k() {}\0",
         b"kernel void k() {}\n\0",
-        b"\xff\xfea",
+        b"\xff\xfea\0b",
     ],
 )
 def test_binary_data_is_refused(data):
