@@ -1,6 +1,6 @@
 """Builds programs for one device, without ever making the caller wait.
 
-A call only starts a flow. That reads the sources, and joins the work for their key. Sharing goes
+A call reads the sources and starts a flow, which joins the work for their key. Sharing goes
 by content, so a build that starts after a file has changed never gets the older result.
 """
 
@@ -19,7 +19,7 @@ from aiogpu._building.keys import target_key
 from aiogpu._building.recipes import Unit, choose_recipe, compile_unit, identify
 from aiogpu._building.request import Listener, Outcome, Settings, Source
 from aiogpu._building.sharing import InFlight, Shared
-from aiogpu._building.sources import read_bundle
+from aiogpu._building.sources import snapshot
 from aiogpu._building.workshop import Workshop
 from aiogpu._errors import ArgumentError, ClosedError, WithdrawnError
 from aiogpu._log import caller_context
@@ -80,17 +80,21 @@ class Builder:
         self._closed = False
 
     def build(self, source: Source, settings: Settings, listener: Listener) -> Job:
+        bundle = snapshot(source, self._target.backend)
+
         async def work(job: Job) -> Outcome:
-            return await self._program(job, [self._read(source)], settings, link=False)
+            unit = identify(bundle(), self._device_key)
+            return await self._program(job, [unit], settings, link=False)
 
         return self._start(Job(listener), work)
 
     def compile(self, source: Source, timeout: float, listener: Listener) -> Job:
         """Compiles one unit for `link`. The listener hears only `started` and `finished`."""
         result: Promise[Unit] = Promise()
+        bundle = snapshot(source, self._target.backend)
 
         async def work(job: Job) -> Outcome:
-            unit = self._read(source)
+            unit = identify(bundle(), self._device_key)
 
             def make(shared: Shared) -> Coroutine[Any, None, Unit]:
                 return compile_unit(self._workshop(job, shared, [unit], timeout), unit)
@@ -153,9 +157,6 @@ class Builder:
         listener, job._listener = job._listener, None
         if listener is not None:
             listener.finished(outcome)
-
-    def _read(self, source: Source) -> Unit:
-        return identify(read_bundle(source, self._target.backend), self._device_key)
 
     def _workshop(self, job: Job, shared: Shared, units: list[Unit], timeout: float) -> Workshop:
         started = functools.partial(shared.publish, _STARTED)

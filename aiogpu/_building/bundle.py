@@ -27,6 +27,7 @@ class Bundle:
     search: tuple[str, ...] = ()  # the folders that includes are looked for in
     complete: bool = True  # False if a macro names an include, so that there may be more files
     guessed: bool = False  # the user named no language
+    paths: tuple[tuple[str, int | None], ...] = ()  # each that was tried, and which file was there
 
     @property
     def main(self) -> File:
@@ -57,6 +58,7 @@ def unpack_bundles(message: Message) -> tuple[list[Bundle], list[bytes]]:
             tuple(row["search"]),
             row["complete"],
             row["guessed"],
+            _pairs(row["paths"]),
         )
         for row in message.fields["bundles"]
     ]

@@ -9,11 +9,11 @@ from aiogpu._errors import Error
 
 @dataclass(frozen=True)
 class Source:
-    """One unit of source. Exactly one of `text`, `data` and `path` is set."""
+    """One unit of source. It is given as one of `text`, `data` and `path`."""
 
     text: str | None = None
     data: bytes | None = None  # SPIR-V, or the bytes of a source file
-    path: str | None = None  # absolute, and not read yet
+    path: str | None = None  # absolute; `snapshot` reads it into `data`
     language: str | None = None  # "opencl", "glsl", "spirv" or "slang"; None to guess
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()  # absolute

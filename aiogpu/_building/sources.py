@@ -1,29 +1,44 @@
-"""Reads a `Source` and the files that it includes. This runs in the user's process."""
+"""Makes a `Bundle` of a `Source`. This runs in the user's process."""
 
+import functools
+import importlib.util
 import os
-import posixpath
 import re
-import stat
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
 from aiogpu._building.bundle import Bundle, File, wrong_language
+from aiogpu._building.flows import Promise
+from aiogpu._building.includes import Walk, read_file, slices, text_of
 from aiogpu._building.options import read_options
-from aiogpu._building.records import to_bytes
 from aiogpu._building.request import Source
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
-from aiogpu._languages.limits import check_include_depth, check_source_size
-from aiogpu._languages.text import SPIRV_MAGIC, decode, guess_language, normalise, scan_includes
+from aiogpu._languages.text import SPIRV_MAGIC, guess_language, may_include
 
 _LANGUAGES = {"opencl": ("opencl",), "vulkan": ("glsl", "spirv", "slang")}
 _PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
-# A regular expression keeps the GIL for all of a search, so long texts are searched in slices.
-_SLICE = 16 * 1024
+
+
+def snapshot(source: Source, backend: str) -> Callable[[], Bundle]:
+    """Reads all that comes from the disk now, as the caller may be about to change it.
+
+    The function that it returns does the rest on any thread, and raises what went wrong.
+    """
+    read: Promise[Bundle] = Promise()
+    try:
+        if source.path is not None:
+            source = replace(source, data=read_file(source.path))
+        if not may_include(source.text or source.data or ""):
+            return functools.partial(read_bundle, source, backend)
+        read.resolve(read_bundle(source, backend))
+    except Exception as error:
+        read.reject(error)
+    return read.result
 
 
 def read_bundle(source: Source, backend: str) -> Bundle:
     options = read_options(source.options, source.defines, backend)
-    name = source.path or "<source>"
-    data = source.data if source.path is None else _read_main(source.path)
+    name, data = source.path or "<source>", source.data
     if data is not None and _is_spirv(data, source):
         _check_language("spirv", backend)
         if options.defines:
@@ -32,7 +47,7 @@ def read_bundle(source: Source, backend: str) -> Bundle:
     if source.language == "spirv":
         raise ArgumentError("SPIR-V must be given as bytes or a pathlib.Path, not as text")
 
-    text = _normalise(source.text or "") if data is None else _decode(name, data)
+    text = text_of(name, (source.text or "") if data is None else data)
     if not text or text.isspace():
         raise BuildError(f"{source.path or 'the source'} is empty")
     if data is None and len(text) < 4096 and _is_path(text.strip()):
@@ -44,18 +59,27 @@ def read_bundle(source: Source, backend: str) -> Bundle:
     _check_language(language, backend)
     beside = [os.path.dirname(source.path)] if source.path else []
     folders = [*beside, *source.include_dirs, *options.folders]
-    walk = _Walk(language, folders, source.headers)
-    walk.add(name, text)
-    walk.run()
+    extra = _pyopencl_headers() if language == "opencl" else []
+    walk = Walk(language, folders + extra, source.headers, options.defines)
+    files = walk.run(name, text)
     return Bundle(
         language,
-        tuple(walk.files),
+        files,
         options.defines,
         options.rest,
         tuple(folders),
         walk.complete,
         source.language is None,
+        tuple(walk.paths.items()),
     )
+
+
+@functools.cache
+def _pyopencl_headers() -> list[str]:
+    """pyopencl puts this folder on every include path, and kernels written for it rely on that."""
+    spec = importlib.util.find_spec("pyopencl")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [os.path.abspath(os.path.join(folder, "cl")) for folder in folders]
 
 
 def _is_spirv(data: bytes, source: Source) -> bool:
@@ -72,7 +96,7 @@ def _guess(text: str, path: str | None, backend: str) -> str:
     if backend == "opencl":
         # OpenCL C may well have a `vec3`, so the code is judged only if it fails to compile.
         return guess_language("", path) or "opencl"
-    return next(filter(None, (guess_language(each, path) for each in _text_slices(text))), "glsl")
+    return next(filter(None, (guess_language(each, path) for each in slices(text))), "glsl")
 
 
 def _check_language(language: str, backend: str) -> None:
@@ -82,114 +106,3 @@ def _check_language(language: str, backend: str) -> None:
         )
     if language not in _LANGUAGES[backend]:
         raise UnsupportedError(wrong_language(language, backend))
-
-
-def _read_main(path: str) -> bytes:
-    try:
-        return _read(path)
-    except (OSError, ValueError) as error:
-        raise BuildError(f"can't read {path}: {getattr(error, 'strerror', error)}") from error
-
-
-def _read(path: str) -> bytes:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):  # opening a pipe might never return
-        raise IsADirectoryError(0, "it is not a file")
-    check_source_size(status.st_size, path)
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
-
-
-def _decode(name: str, data: bytes) -> str:
-    try:
-        return decode(data)
-    except BuildError as error:
-        raise BuildError(f"can't read {name}: {error}") from None
-
-
-def _normalise(text: str) -> str:
-    check_source_size(len(text))
-    if "\0" in text:  # so that the error counts lines from the top
-        return normalise(text)
-    return "".join(map(normalise, _text_slices(text)))
-
-
-def _text_slices(text: str) -> Iterator[str]:
-    """Pieces of whole lines. One that starts inside a comment can only show too many includes."""
-    start = 0
-    while start < len(text):
-        # A very long line, such as a generated table, is kept apart from the directives above it.
-        end = text.rfind("\n", start, start + _SLICE)
-        if end <= start or len(text) <= start + _SLICE:
-            end = text.find("\n", start + _SLICE)
-        while end > 0 and text[end - 1 : end] == "\\":
-            end = text.find("\n", end + 1)
-        end = len(text) if end < 0 else end + 1
-        yield text[start:end]
-        start = end
-
-
-class _Walk:
-    """Follows includes, those under a false `#if` too. What is missing, the compiler reports."""
-
-    def __init__(
-        self, language: str, folders: list[str], headers: tuple[tuple[str, str], ...]
-    ) -> None:
-        self.files: list[File] = []
-        self.complete = True
-        self._language = language
-        self._folders = folders
-        self._headers = {posixpath.normpath(name): text for name, text in headers}
-        self._found: list[tuple[str, str, int]] = []  # name, text and depth
-        self._index: dict[str, int] = {}
-
-    def add(self, name: str, text: str, depth: int = 0) -> int:
-        check_include_depth(depth, name)
-        self._found.append((name, text, depth))
-        return self._index.setdefault(_identity(name), len(self._found) - 1)
-
-    def run(self) -> None:
-        for name, text, depth in self._found:  # which grows meanwhile
-            scans = [scan_includes(each, self._language) for each in _text_slices(text)]
-            if self.complete and not all(scan.certain for scan in scans):
-                self.complete = False
-                for header in self._headers:
-                    self._header(header, depth + 1)
-            wanted = dict.fromkeys(each for scan in scans for each in scan.names)
-            found = ((each, self._find(each, name, depth + 1)) for each in wanted)
-            includes = tuple((each, index) for each, index in found if index is not None)
-            self.files.append(File(name, to_bytes(text), includes))
-
-    def _header(self, name: str, depth: int) -> int:
-        if _identity(name) in self._index:
-            return self._index[_identity(name)]
-        return self.add(name, _normalise(self._headers[name]), depth)
-
-    def _find(self, wanted: str, includer: str, depth: int) -> int | None:
-        wanted = wanted.replace("\\", "/")  # as written on Windows
-        beside = os.path.dirname(includer)
-        folders = [beside] if os.path.isabs(includer) else []
-        # Slang opens the headers on disk itself, and takes a file beside them before any other.
-        shadowed = (
-            self._language == "slang"
-            and depth > 1
-            and any(os.path.isfile(os.path.join(folder, wanted)) for folder in folders)
-        )
-        for name in map(posixpath.normpath, (posixpath.join(beside, wanted), wanted)):
-            if name in self._headers and not shadowed:
-                return self._header(name, depth)
-        for folder in [""] if os.path.isabs(wanted) else folders + self._folders:
-            path = os.path.join(folder, wanted)
-            if not os.path.isfile(path):
-                continue
-            if (identity := _identity(path)) in self._index:
-                return self._index[identity]
-            # `..` after a link leads elsewhere than it seems to.
-            name = identity if ".." in wanted else os.path.normpath(path)
-            return self.add(name, _decode(name, _read_main(path)), depth)
-        return None
-
-
-def _identity(name: str) -> str:
-    """One name for a file however it is reached, so that cycles end and `#pragma once` works."""
-    return os.path.realpath(name) if os.path.isabs(name) else name

@@ -16,6 +16,7 @@ from aiogpu._building.bundle import Bundle, File
 from aiogpu._languages.text import scan_includes
 
 _INCLUDE = re.compile(r"""^([ \t]*+#[ \t]*+include[ \t]*+)(?:"([^"\n]*+)"|<([^<>\n]*+)>)""", re.M)
+_READS_DIRECTLY = re.compile(r"include_next\b|#[ \t]*+embed\b")
 _STAGED_PLACE = re.compile(r"^(?:<kernel>|[^\n]{0,1000}/aiogpu-file-(\d{1,9})\.h):(\d{1,9}):", re.M)
 
 
@@ -29,8 +30,9 @@ class Stage:
         """What to compile for `text`, which is the main file or a part of it."""
         # As text, a value may hold spaces and quotes.
         defines = "".join(f"#define {name} {value}\n" for name, value in self.bundle.defines)
+        defines = _redirect_macros(self.bundle, defines, self.folder)
         head = f"{_line_mark('<defines>')}{defines}" if defines else ""
-        return head + _rewrite(self.bundle.main, text, self.folder)
+        return head + _rewrite(self.bundle, self.bundle.main, text, self.folder)
 
 
 def restore_places(log: str, bundle: Bundle) -> str:
@@ -55,7 +57,7 @@ def staged(bundle: Bundle) -> Iterator[Stage]:
         included = {index for file in bundle.files for _, index in file.includes}
         for index in included:
             file = bundle.files[index]
-            _write(_copy_path(folder, index), _rewrite(file, file.text, folder))
+            _write(_copy_path(folder, index), _rewrite(bundle, file, file.text, folder))
         options = () if _all_rewritten(bundle) else _search_options(bundle, folder)
         yield Stage(bundle, folder, options)
 
@@ -69,8 +71,18 @@ def _line_mark(name: str) -> str:
     return f'#line 1 "{quoted}"\n'
 
 
-def _rewrite(file: File, text: str, folder: str) -> str:
+def _redirect_macros(bundle: Bundle, text: str, folder: str) -> str:
+    """No search path leads an absolute name to our copy, so a macro that holds one is changed."""
+    for file in () if bundle.complete else bundle.files:
+        for name, index in file.includes:
+            if os.path.isabs(name):
+                text = text.replace(f'"{name}"', f'"{_copy_path(folder, index)}"')
+    return text
+
+
+def _rewrite(bundle: Bundle, file: File, text: str, folder: str) -> str:
     includes = dict(file.includes)
+    text = _redirect_macros(bundle, text, folder)
 
     def redirect(match: re.Match[str]) -> str:
         index = includes.get(match[2] or match[3])
@@ -90,11 +102,23 @@ def _all_rewritten(bundle: Bundle) -> bool:
 
 def _search_options(bundle: Bundle, folder: str) -> tuple[str, ...]:
     """Lets the compiler search for itself, through short relative names."""
+    copies: dict[str, int] = {}
     for index, file in enumerate(bundle.files[1:], 1):
-        if not os.path.isabs(file.name) and not file.name.startswith(".."):
-            _write(_copy_path(folder, index), _rewrite(file, file.text, folder))
-            _write(os.path.join("headers", file.name), f'#include "{_copy_path(folder, index)}"\n')
-    options = ["-Iheaders"]
+        if not os.path.isabs(file.name):
+            _write(_copy_path(folder, index), _rewrite(bundle, file, file.text, folder))
+            copies[file.name] = index
+    # `#include_next` must go on to another file of the same name, and `#embed` wants the bytes.
+    direct = any(_READS_DIRECTLY.search(file.text) for file in bundle.files)
+    for file in () if direct else reversed(bundle.files):
+        copies |= {name: index for name, index in file.includes if not os.path.isabs(name)}
+    # Deep enough that no `..` leads out.
+    root = "/".join(["headers", *["up"] * max((name.count("..") for name in copies), default=0)])
+    os.makedirs(root)
+    for name, index in copies.items():
+        _write(os.path.join(root, name), f'#include "{_copy_path(folder, index)}"\n')
+    options = [f"-I{root}"]
+    if bundle.complete and not direct:
+        return tuple(options)
     beside = (os.path.dirname(file.name) for file in bundle.files if os.path.isabs(file.name))
     for index, path in enumerate(dict.fromkeys((*bundle.search, *beside))):
         try:

@@ -1,8 +1,6 @@
 """What a worker does for a Vulkan device. Each public method answers one kind of request."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.vulkan import pipelines
@@ -11,7 +9,6 @@ from aiogpu._building.bundle import Bundle, unpack_bundles
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes, unpack_built
 from aiogpu._errors import BuildError, UnsupportedError
-from aiogpu._languages.text import decode
 
 
 class VulkanTasks:
@@ -22,8 +19,9 @@ class VulkanTasks:
 
     def compile(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
-        log = shaders.check_unit(_unit(bundle), bundle.language, self._target.spirv_version)
-        return Message({"stale": _changed(bundle)}, (b"", to_bytes(log)))
+        unit = _unit(bundle)
+        log = shaders.check_unit(unit, bundle.language, self._target.spirv_version)
+        return Message({"stale": bool(unit.read_late)}, (b"", to_bytes(log)))
 
     def translate(self, request: Message) -> Message:
         bundles, _ = unpack_bundles(request)
@@ -32,7 +30,7 @@ class VulkanTasks:
             raise UnsupportedError("GLSL and Slang modules can't be linked together")
         units = [_unit(bundle) for bundle in bundles]
         spirv, log = shaders.compile_shader(units, language, self._target.spirv_version)
-        return Message({"stale": any(map(_changed, bundles))}, (spirv, to_bytes(log)))
+        return Message({"stale": any(unit.read_late for unit in units)}, (spirv, to_bytes(log)))
 
     def reflect(self, request: Message) -> Message:
         fields = request.fields
@@ -54,17 +52,9 @@ def _unit(bundle: Bundle) -> shaders.Unit:
     # Files on disk go as headers too, so that what is compiled is what the key covers.
     headers = [(file.name, file.text) for file in bundle.files[1:]]
     main = bundle.main
+    if any(index == 0 for _, index in bundle.paths):  # something includes the source itself
+        headers.append((main.name, main.text))
+    paths = {path: None if at is None else bundle.files[at].name for path, at in bundle.paths}
     return shaders.Unit(
-        main.name, main.text, bundle.defines, bundle.search, headers, bundle.options
+        main.name, main.text, bundle.defines, bundle.search, headers, bundle.options, paths
     )
-
-
-def _changed(bundle: Bundle) -> bool:
-    """Slang reads files itself, and one may have been edited since the key was made."""
-    on_disk = [file for file in bundle.files[1:] if os.path.isabs(file.name)]
-    try:
-        return bundle.language == "slang" and any(
-            decode(Path(file.name).read_bytes()) != file.text for file in on_disk
-        )
-    except (OSError, BuildError):
-        return True

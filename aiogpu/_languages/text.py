@@ -99,28 +99,49 @@ class Includes:
     """The files that a text may read, including those under a false `#if`."""
 
     names: tuple[str, ...]
-    certain: bool  # False if a macro supplies some name, so that there may be others
+    certain: bool  # False if there may be others, as when a macro supplies some name
+    computed: tuple[str, ...] = ()  # the text that stands in place of each such name
+    modules: tuple[str, ...] = ()  # Slang's imports, as written: these may be macros too
 
 
-_NAME = r"""[ \t]*+(?:"([^"\n]*+)"|<([^<>\n]*+)>)?"""
+_WORDS = ("include", "import", "implementing", "embed")
 _INCLUDE = re.compile(
-    r"(?:^[ \t\f\v]*+(?:#|%:|\?\?=)[ \t]*+(?:include_next|include|import|embed)\b"
-    r"|__has_include(?:_next)?[ \t]*+\()" + _NAME,
+    r"(?:^[ \t\f\v]*+(?:#|%:|\?\?=)[ \t]*+(include_next|include|import|embed)\b"
+    r"|__has_include(_next)?[ \t]*+\()"
+    r"""[ \t]*+(?:"([^"\n]*+)"|<([^<>\n]*+)>|(?=(.{0,200})))""",
     re.M,
 )
 _IMPORT = re.compile(
-    r"""\b(?:import|__import|__include|implementing)\b\s*+(?:"([^"\n]*+)"|([\w.]++))\s*+;"""
+    r"""\b(?:import|__import|__include|implementing)\b\s*+("[^"\n]*+"|[\w.]++)\s*+;"""
 )
+
+
+def may_include(content: str | bytes) -> bool:
+    """A quick look at a file as it was saved. False if `scan_includes` is sure to find nothing."""
+    signs = (*_WORDS, "\\", "\0")  # a word may be continued on the next line, or be in UTF-16
+    if isinstance(content, str):
+        return any(sign in content for sign in signs)
+    return any(sign.encode() in content for sign in signs)
 
 
 def scan_includes(text: str, language: str | None = None) -> Includes:
     """The names in `#include` and `__has_include`, and for Slang the files of imported modules."""
-    if not any(word in text for word in ("include", "import", "implementing", "embed", "\\\n")):
+    joined = SPLICE.sub("", text) if "\\" in text else text
+    if not any(word in joined for word in _WORDS):
         return Includes((), True)
     code = strip_comments(text)
-    names = [match[1] or match[2] for match in _INCLUDE.finditer(code)]
-    if language in (None, "slang"):
-        for quoted, dotted in _IMPORT.findall(code):
-            stem = quoted.removesuffix(".slang") or dotted.replace(".", "/")
-            names += [f"{stem}.slang", f"{stem.replace('_', '-')}.slang"]  # Slang tries both
-    return Includes(tuple(dict.fromkeys(filter(None, names))), all(names))
+    found = _INCLUDE.findall(code)
+    names = [quoted or bracketed for _, _, quoted, bracketed, _ in found]
+    # What comes next on the search path is known only to the compiler.
+    certain = all(names) and not any((row[0] or row[1]).endswith("_next") for row in found)
+    modules = tuple(_IMPORT.findall(code)) if language in (None, "slang") else ()
+    names += [name for module in modules for name in module_files(module)]
+    computed = tuple(dict.fromkeys(row[4] for row in found if row[4]))
+    return Includes(tuple(dict.fromkeys(filter(None, names))), certain, computed, modules)
+
+
+def module_files(module: str) -> tuple[str, str]:
+    """Where Slang looks for `import a.b_c` or `import "a/b_c"`."""
+    quoted = module.startswith('"')
+    stem = module[1:-1].removesuffix(".slang") if quoted else module.replace(".", "/")
+    return f"{stem}.slang", f"{stem.replace('_', '-')}.slang"

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from aiogpu._building import sources
+from aiogpu._building.includes import slices
 from aiogpu._building.request import Source
-from aiogpu._building.sources import read_bundle
+from aiogpu._building.sources import read_bundle, snapshot
 from aiogpu._errors import ArgumentError, BuildError
 
 KERNEL = "kernel void k() {}\n"
@@ -27,7 +27,7 @@ def test_a_long_file_is_read_in_slices_with_the_same_result(encoding):
 
 def test_a_very_long_line_is_not_searched_with_the_includes_above_it():
     table = f"constant int t[] = {{{'1,' * 100_000}}};\n"
-    assert list(sources._text_slices(f'#include "a.h"\n{table}')) == ['#include "a.h"\n', table]
+    assert list(slices(f'#include "a.h"\n{table}')) == ['#include "a.h"\n', table]
 
 
 def test_the_key_covers_the_file_that_slang_will_read(tmp_path):
@@ -104,4 +104,4 @@ def test_includes_nest_only_so_deep():
 def test_a_pipe_is_not_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe.cl")
     with pytest.raises(BuildError, match="not a file"):
-        read(None, path=str(tmp_path / "pipe.cl"))
+        snapshot(Source(path=str(tmp_path / "pipe.cl")), "opencl")()

@@ -10,14 +10,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 
 from aiogpu._building.shaders.lines import Line, find_guard, logical_lines
 from aiogpu._building.shaders.linking import Declarations
 from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import MAX_INCLUDE_DEPTH, MAX_SOURCE_SIZE
-from aiogpu._languages.text import decode, normalise
+from aiogpu._languages.text import normalise
 
 _TARGET = re.compile(r'"([^"]++)"|<([^>]++)>')
 _ALIAS = re.compile(r'"?aiogpu-file-(\d{1,9})"?')
@@ -87,8 +87,7 @@ class Flattened:
         return self._files[name, text]
 
     def _unit(self, unit: Unit) -> None:
-        self._headers = {os.path.normpath(name): text for name, text in dict(unit.headers).items()}
-        self._folders = unit.include_dirs
+        self._current = unit
         self._found: dict[tuple[str, str], _File | None] = {}
         self._macros: dict[str, set[str]] = {}  # all definitions that each name has had
         self._undefined: set[str] = set()
@@ -110,20 +109,12 @@ class Flattened:
         return self._found[name, parent.alias]
 
     def _search(self, name: str, beside: str) -> _File | None:
-        paths = [os.path.join(top, name) for top in (beside, "", *self._folders)]
-        for path in paths:
-            for known in (os.path.normpath(path), os.path.isabs(path) and os.path.realpath(path)):
-                if known and known in self._headers:
-                    return self._file(known, self._headers[known])
+        unit, near = self._current, [os.path.join(beside, name), name]
         # The working directory is no place to look, unless it was named.
-        for path in [*filter(os.path.isabs, paths[:2]), *paths[2:]]:
-            if os.path.isfile(path):
-                path = os.path.realpath(path)
-                try:
-                    return self._file(path, decode(Path(path).read_bytes()))
-                except OSError as error:
-                    raise BuildError(f"{path} can't be read: {error.strerror}") from error
-        return None
+        paths = [*filter(os.path.isabs, near), *(os.path.join(d, name) for d in unit.include_dirs)]
+        in_memory = (unit.header(each) for each in near if not os.path.isabs(each))
+        found = next(filter(None, chain(in_memory, map(unit.file, paths))), None)
+        return None if found is None else self._file(*found)
 
     def _include(self, line: Line, parent: _File, depth: int) -> None:
         # Errors are left to the compiler, which alone knows whether this line is under a false #if.

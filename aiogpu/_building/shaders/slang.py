@@ -9,7 +9,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 from aiogpu._building.shaders import slang_entries
-from aiogpu._building.shaders.slang_files import DecodingFiles, need_decoding
+from aiogpu._building.shaders.slang_files import UnitFiles
 from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError, UnsupportedError
 
@@ -70,7 +70,7 @@ def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[by
     try:
         with tempfile.TemporaryDirectory(prefix="aiogpu-") as folder:
             files = _write_files(Path(folder).resolve(), unit)
-            code, log = _compile(path, unit, next(iter(files)), options)
+            code, log = _compile(path, unit, files, options)
     except OSError as error:
         raise BuildError(f"The files for the Slang compiler can't be written: {error}") from error
     # Slang may give a path from the working directory, so it is known by its end.
@@ -90,7 +90,7 @@ def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
     root = folder.joinpath(*["up"] * climb)
     files = {root / _MAIN: (unit.name, unit.text)}
     for name, text in headers.items():
-        if not Path(name).anchor:  # Slang reads an absolute path itself
+        if not Path(name).anchor:  # `UnitFiles` serves the others
             files[Path(os.path.normpath(root / name))] = name, text
     for file, (_, text) in files.items():
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -98,13 +98,14 @@ def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
     return {file: name for file, (name, _) in files.items()}
 
 
-def _compile(path: str, unit: Unit, main: Path, options: list[str]) -> tuple[bytes | None, str]:
+def _compile(
+    path: str, unit: Unit, written: dict[Path, str], options: list[str]
+) -> tuple[bytes | None, str]:
     library, session = _session(path)
-    files = DecodingFiles(library) if need_decoding(dict(unit.headers)) else None
+    files, main = UnitFiles(library, unit, written), next(iter(written))
     request = library.spCreateCompileRequest(session)
     try:
-        if files is not None:
-            library.spSetFileSystem(request, files.address)
+        library.spSetFileSystem(request, files.address)
         words = (c_char_p * len(options))(*map(os.fsencode, options))
         status = library.spProcessCommandLineArguments(request, words, len(words))
         if status >= 0:

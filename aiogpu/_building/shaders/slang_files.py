@@ -1,4 +1,4 @@
-"""A file system for Slang that decodes what it reads.
+"""A file system for Slang, which gives it the files as they were at the call, in UTF-8.
 
 Slang takes a Latin-1 letter for the start of a UTF-8 sequence. At the end of a comment that
 swallows the line feed, and the next line silently becomes part of the comment.
@@ -6,32 +6,23 @@ swallows the line feed, and the next line silently becomes part of the comment.
 
 import ctypes
 import os
-from collections.abc import Iterable
+from collections.abc import Container
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
+from aiogpu._building.shaders.unit import Unit
 from aiogpu._errors import BuildError
-from aiogpu._languages.text import decode
 
 _NO_INTERFACE = 0x80004002
 _NOT_FOUND = 0x82000005
 
 
-def need_decoding(names: Iterable[str]) -> bool:
-    """Whether some of these are files on disk that are not plain UTF-8."""
-    try:
-        return any("\0" in Path(name).read_text("utf-8") for name in names if os.path.isabs(name))
-    except UnicodeDecodeError:
-        return True
-    except OSError:
-        return False  # the compiler will say so
-
-
-class DecodingFiles:
+class UnitFiles:
     """An `ISlangFileSystem` at `address`. It must outlive the request that is given it."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: ctypes.CDLL, unit: Unit, written: Container[Path]) -> None:
+        self._unit, self._written = unit, written
         self._blob = CFUNCTYPE(c_void_p, c_char_p, c_size_t)(("slang_createBlob", library))
         count = CFUNCTYPE(c_uint32, c_void_p)(lambda _: 1)
         self._methods = (
@@ -46,13 +37,24 @@ class DecodingFiles:
         self.address = ctypes.addressof(self._object)
 
     def _load(self, _: int, name: bytes, out: Any) -> int:
-        path = Path(os.fsdecode(name))
         try:
-            if not path.is_file():
-                return _NOT_FOUND
-            # Slang tells these files apart by name and text, which two folders may have alike.
-            data = f"{decode(path.read_bytes())}\n\n// {path.resolve().as_uri()}\n".encode()
+            data = self._read(os.fsdecode(name))
         except (OSError, BuildError):
+            data = None
+        if data is None:
             return _NOT_FOUND
         out[0] = self._blob(data, len(data))
         return 0
+
+    def _read(self, name: str) -> bytes | None:
+        found: tuple[str, str] | None
+        if (path := Path(os.path.abspath(name))) in self._written:
+            found = str(path), path.read_bytes().decode()
+        elif path.suffix == ".slang-module":  # compiled already
+            data = Path(name).read_bytes()
+            self._unit.read_late.append(name)
+            return data
+        elif (found := self._unit.file(name)) is None:
+            return None
+        # Slang tells these files apart by name and text, which two folders may have alike.
+        return f"{found[1]}\n\n// {Path(found[0]).as_uri()}\n".encode()

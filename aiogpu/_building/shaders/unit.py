@@ -1,7 +1,13 @@
 """One unit of shader source, as the compilers are given it."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from aiogpu._errors import BuildError
+from aiogpu._languages.text import decode
 
 Pairs = Mapping[str, str] | Sequence[tuple[str, str]]
 
@@ -14,3 +20,33 @@ class Unit:
     include_dirs: Sequence[str] = ()
     headers: Pairs = ()  # name and text; these are found before any file on disk
     options: Sequence[str] = ()  # with no -D, -U or -I left
+    # The disk as it was at the call: for each path, which header was there, if any.
+    paths: Mapping[str, str | None] = field(default_factory=dict)
+    read_late: list[str] = field(default_factory=list)  # files that no cache key covers
+
+    @cached_property
+    def _texts(self) -> dict[str, str]:
+        return {os.path.normpath(name): text for name, text in dict(self.headers).items()}
+
+    @cached_property
+    def _paths(self) -> dict[str, str | None]:
+        return {os.path.normpath(path): name for path, name in self.paths.items()} | {**self.paths}
+
+    def header(self, name: str) -> tuple[str, str] | None:
+        """The name and text of one of `headers`."""
+        name = os.path.normpath(name)
+        return (name, self._texts[name]) if name in self._texts else None
+
+    def file(self, path: str) -> tuple[str, str] | None:
+        """The name and text of what was at a path. Only an unforeseen one is read now."""
+        for known in (path, os.path.abspath(path), real := os.path.realpath(path)):
+            if known in self._paths:
+                name = self._paths[known]
+                return None if name is None else self.header(name)
+        if (found := self.header(os.path.abspath(path))) or not os.path.isfile(real):
+            return found
+        self.read_late.append(real)
+        try:
+            return real, decode(Path(real).read_bytes())
+        except OSError as error:
+            raise BuildError(f"{real} can't be read: {error.strerror}") from error
