@@ -1,6 +1,7 @@
 """Real drivers, on every backend and loop. A missing driver fails the tests; it never skips them.
 
 AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than each backend's best.
+The tests of a backend that it leaves out are deselected.
 """
 
 import contextlib
@@ -38,10 +39,14 @@ os.environ.pop("AIOGPU_DEVICE", None)
 
 _chosen = os.environ.get("AIOGPU_TEST_DEVICES", "opencl,vulkan").split(",")
 SELECTORS = {selector.partition(":")[0]: selector for selector in _chosen}
+_LOOPS = {
+    "asyncio": ("asyncio", {}),
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "trio": ("trio", {}),
+}
 LOOPS = [
-    pytest.param(("asyncio", {}), id="asyncio"),
-    pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop", marks=pytest.mark.needs("uvloop")),
-    pytest.param(("trio", {}), id="trio", marks=pytest.mark.needs("trio")),
+    pytest.param(_LOOPS[name], id=name, marks=pytest.mark.needs(name))
+    for name in os.environ.get("AIOGPU_TEST_LOOPS", ",".join(_LOOPS)).split(",")
 ]
 
 
@@ -55,6 +60,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*names): the modules, programs or layers it needs")
+    config.addinivalue_line("markers", "backends(*names): it opens these, whatever `selector` is")
     # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
@@ -62,6 +68,17 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="aiogpu-tests-", ignore_cleanup_errors=True)
         os.environ["AIOGPU_CACHE_DIR"] = cache.name
         config.add_cleanup(cache.cleanup)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_chosen(item):
+        wanted = {name for mark in item.iter_markers("backends") for name in mark.args}
+        fixtures = getattr(item, "fixturenames", ())
+        wanted |= {name for name in ("opencl", "vulkan") if f"{name}_gpu" in fixtures}
+        return wanted <= SELECTORS.keys()
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -18,6 +18,7 @@ async def chosen(selector):
         return gpu.info
 
 
+@pytest.mark.backends("opencl", "vulkan")
 async def test_both_backends_are_listed_best_first_and_once():
     found = await aiogpu.devices()
     assert {info.backend for info in found} == {"opencl", "vulkan"}
@@ -70,6 +71,7 @@ async def test_every_form_of_selector(gpu):
 
 
 @one_loop
+@pytest.mark.backends("opencl", "vulkan")
 async def test_the_environment_chooses_only_when_the_caller_does_not(anyio_backend, monkeypatch):
     best = (await aiogpu.devices())[0]
     assert await chosen(None) == best

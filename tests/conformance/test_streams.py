@@ -326,6 +326,7 @@ async def test_after_holds_later_work_and_what_needs_its_buffers(gpu):
     assert await holds(z, 3)
 
 
+@pytest.mark.backends("opencl", "vulkan")
 async def test_after_a_task_of_this_or_another_device(gpu):
     async with aiogpu.open(other_backend(gpu)) as other:
         for device in (gpu, other):

@@ -64,11 +64,13 @@ async def fills_like_numpy(gpu, width, count):
     return (await buffer.read()).tobytes() == values.tobytes()
 
 
+@pytest.mark.backends("opencl")
 async def test_fills_do_without_the_drivers_own(apple):
     for width, count in [(1, 1), (1, 10_001), (3, 5000), (4, 1024), (24, 999), (4095, 3)]:
         assert await fills_like_numpy(apple, width, count)
 
 
+@pytest.mark.backends("opencl")
 async def test_a_graph_does_without_the_drivers_fill_too(apple):
     add, y = await kernel(apple, "add"), await apple.empty(5000, "i4")
     with apple.record() as graph:
@@ -80,6 +82,7 @@ async def test_a_graph_does_without_the_drivers_fill_too(apple):
 
 
 @pytest.mark.parametrize("header", ['"answer.h"', "NAME"])
+@pytest.mark.backends("opencl")
 async def test_programs_load_from_source_when_built_and_when_cached(apple, tmp_path, header):
     (tmp_path / "answer.h").write_text("#define ANSWER (40 + MORE)")
     path = tmp_path / "main.cl"
@@ -94,6 +97,7 @@ async def test_programs_load_from_source_when_built_and_when_cached(apple, tmp_p
         assert program.cached or header == "NAME"
 
 
+@pytest.mark.backends("opencl")
 async def test_a_linked_program_loads_from_source(apple):
     main = apple.compile("int twice(int); kernel void run(global int *y) { *y = twice(21); }")
     y = await apple.zeros(1, "i4")
@@ -120,6 +124,7 @@ async def test_fills_go_by_whole_words(vulkan_gpu, copies):
     assert copies and odd_bytes(copies) < 8
 
 
+@pytest.mark.backends("vulkan")
 async def test_batches_and_transfers_together_stay_within_64_submissions(anyio_backend):
     window, priority = Window(capacity=1 << 20, batch_capacity=1), 0
     while window.room(priority)[0]:

@@ -13,7 +13,7 @@ from tests import kernels
 from tests.conformance.core import holds
 from tests.conftest import SELECTORS
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.backends("opencl")]
 
 
 class Watched:

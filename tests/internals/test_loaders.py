@@ -64,6 +64,7 @@ def loader_in(prefix):
 
 
 @pytest.mark.parametrize("setting", ["VULKAN_SDK", "HOMEBREW_PREFIX", None])
+@pytest.mark.backends("vulkan")
 def test_the_vulkan_loader_is_found_in_an_sdk_or_in_homebrew(as_on_macos, tmp_path, setting):
     discovery.select(SELECTORS["vulkan"])
     mapped = Path("/proc/self/maps").read_text().split()
@@ -74,5 +75,6 @@ def test_the_vulkan_loader_is_found_in_an_sdk_or_in_homebrew(as_on_macos, tmp_pa
     assert as_on_macos(**{setting: str(prefix)} if setting else {}) == "[0 0]\n"
 
 
+@pytest.mark.backends("vulkan")
 def test_without_a_vulkan_loader_the_error_says_so(as_on_macos):
     assert "vulkan: the Vulkan loader is not installed; install" in as_on_macos()

@@ -102,6 +102,7 @@ def test_every_driver_call_fails_in_turn(selector, how, tap, logs, capfd, record
 
 
 @pytest.mark.parametrize("name", ["vkCreateDescriptorPool", "vkAllocateDescriptorSets"])
+@pytest.mark.backends("vulkan")
 def test_descriptor_sets_are_refused(name, tap, logs):
     """Only a device without push descriptors makes these calls."""
     tap.fail(name, 1, "refused")

@@ -9,7 +9,7 @@ from tests import kernels
 from tests.conftest import SELECTORS
 from tests.kernels import until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.backends("opencl", "vulkan")]
 BOTH = list(SELECTORS.values())
 
 

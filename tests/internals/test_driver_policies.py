@@ -37,6 +37,7 @@ def test_only_clvk_prefers_command_buffers():
 
 
 @pytest.mark.anyio
+@pytest.mark.backends("opencl")
 async def test_kept_sub_buffers_are_few_and_released_newest_first(anyio_backend, monkeypatch):
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
         context, made, released = gpu._engine.backend.context, [], []

@@ -29,6 +29,7 @@ def physical():
     return physical_devices()[select(SELECTORS["vulkan"])._target.address[0]]
 
 
+@pytest.mark.backends("vulkan")
 def test_vulkan_is_never_asked_for_more_allocations_than_it_allows(physical, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(physical.limits, "maxMemoryAllocationCount", 2)
@@ -66,6 +67,7 @@ async def test_a_layout_keeps_to_its_own_limits(vulkan_gpu, physical, monkeypatc
 
 
 @pytest.mark.parametrize("device_scope", [False, True])
+@pytest.mark.backends("vulkan")
 def test_the_memory_model_is_enabled_only_with_device_scope(physical, monkeypatch, device_scope):
     found = []
 
@@ -87,6 +89,7 @@ def test_the_memory_model_is_enabled_only_with_device_scope(physical, monkeypatc
 
 @one_loop
 @pytest.mark.anyio
+@pytest.mark.backends("opencl")
 async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(monkeypatch):
     def narrowed(info):
         target = dataclasses.replace(info._target, features=info.features - {"int64", "float64"})
