@@ -56,6 +56,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="skip the tests that need an absent extra or tool, in place of failing them",
     )
+    parser.addoption(
+        "--keep-contexts",
+        action="store_true",
+        help="pass the driver's context from one test's device to the next, to save time on a GPU",
+    )
 
 
 def pytest_configure(config):
@@ -90,6 +95,13 @@ def pytest_runtest_setup(item):
         if not absent.is_installed(name):
             stop = pytest.skip if item.config.getoption("--skip-absent") else pytest.fail
             stop(f"needs {name}, which is not installed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def contexts(pytestconfig):
+    keep = pytestconfig.getoption("--keep-contexts")
+    with _testing.kept_contexts() if keep else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=LOOPS)

@@ -4,7 +4,7 @@ Each name is defined by what a caller or the driver sees, not by how the runtime
 runtime rewrites the bodies here, and those tests stay as they are.
 """
 
-from aiogpu._testing.contexts import KeptContexts
+from aiogpu._testing.contexts import kept_contexts
 from aiogpu._testing.devices import (
     activity,
     hold_completions,
@@ -27,7 +27,6 @@ from aiogpu._testing.tap import Calls, Tap
 
 __all__ = [
     "Calls",
-    "KeptContexts",
     "Tap",
     "activity",
     "build_requests",
@@ -35,6 +34,7 @@ __all__ = [
     "device_threads",
     "hide_pip_drivers",
     "hold_completions",
+    "kept_contexts",
     "live_objects",
     "lose",
     "memory_of",

@@ -7,38 +7,37 @@ itself, with its queues, memory, kernels and threads, is still new.
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from aiogpu._testing.functions import Function, number, wrapped
 
 _MOST = 2  # idle contexts for each device, as each holds some of its memory
 
 
-class KeptContexts:
-    """Acts on the devices that are opened inside its `with` block. No two share a context."""
+@contextlib.contextmanager
+def kept_contexts() -> Iterator[None]:
+    """Acts on the devices that are opened inside the block. No two share a context at a time."""
+    with contextlib.closing(_Keeper()) as keeper, wrapped(keeper.wrap):
+        yield
 
+
+class _Keeper:
     def __init__(self) -> None:
-        self.on = True  # or else contexts are made and released as usual
+        self._closed = False
         self._lock = threading.Lock()
         self._devices: dict[int, int] = {}  # of the contexts in use
         self._idle: dict[int, list[tuple[Any, Callable[[], object]]]] = defaultdict(list)
-        self._installed = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        self._installed.enter_context(wrapped(self._wrap))
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._installed.close()
+    def close(self) -> None:
         with self._lock:
-            self.on = False
+            self._closed = True
             for idle in self._idle.values():
                 while idle:
                     idle.pop()[1]()
 
-    def _wrap(self, name: str, function: Function) -> Function:
+    def wrap(self, name: str, function: Function) -> Function:
         if name == "clCreateContext":
             return partial(self._create_context, function)
         if name == "vkCreateDevice":
@@ -66,12 +65,12 @@ class KeptContexts:
 
     def _take(self, device: int) -> Any:
         with self._lock:
-            return self._idle[device].pop()[0] if self.on and self._idle[device] else None
+            return self._idle[device].pop()[0] if self._idle[device] else None
 
     def _release(self, release: Function, context: Any, *rest: Any) -> Any:
         with self._lock:
             idle = self._idle[self._devices.pop(number(context))]
-            if self.on and len(idle) < _MOST:
+            if not self._closed and len(idle) < _MOST:
                 idle.append((context, partial(release, context, *rest)))
                 return 0
         return release(context, *rest)
