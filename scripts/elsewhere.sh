@@ -8,8 +8,9 @@ leave_out() {
 
 # It comes with Chromium, which the tests install.
 swiftshader_manifest() {
-    local folder
-    for folder in ${SWIFTSHADER_DIR:-/usr/lib{,64}/chromium{,-browser} /opt/google/chrome}; do
+    local folder folders=(/usr/lib{,64}/chromium{,-browser} /opt/google/chrome)
+    [ -z "${SWIFTSHADER_DIR:-}" ] || folders=("$SWIFTSHADER_DIR")
+    for folder in "${folders[@]}"; do
         [ -f "$folder/vk_swiftshader_icd.json" ] && echo "$folder/vk_swiftshader_icd.json" && return
     done
     return 1
@@ -23,7 +24,8 @@ on_swiftshader() {
     fi
     say "pytest on SwiftShader"
     VK_DRIVER_FILES=$manifest VK_ICD_FILENAMES=$manifest AIOGPU_TEST_DEVICES=vulkan:swiftshader \
-        AIOGPU_TEST_LOOPS=asyncio "$venv/bin/pytest" -n 2 tests/{conformance,robustness,serving} "$@"
+        AIOGPU_TEST_LOOPS=asyncio "$venv/bin/pytest" -n 2 -m "not long" \
+        tests/{conformance,robustness,serving} "$@"
 }
 
 # Prints the path of a Python of that version, which is fetched if need be and if possible.
@@ -64,5 +66,6 @@ on_newest_python() {
         return
     fi
     say "pytest on Python 3.$minor and $("$newest/bin/python" -m pip freeze | grep -i '^numpy=')"
-    "$newest/bin/pytest" -n 2 --skip-absent tests/{conformance,internals,scheduling,serving} "$@"
+    "$newest/bin/pytest" -n 2 -m "not long" --skip-absent \
+        tests/{conformance,internals,scheduling,serving} "$@"
 }

@@ -5,6 +5,7 @@ The tests of a backend that it leaves out are deselected.
 """
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -66,6 +67,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*names): the modules, programs or layers it needs")
     config.addinivalue_line("markers", "backends(*names): it opens these, whatever `selector` is")
+    config.addinivalue_line("markers", "long: a plain `scripts/test` leaves it to `--all`")
     # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
@@ -84,6 +86,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect, and would walk all of pytest's objects each time
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks.measure import Row
 
+pytestmark = pytest.mark.long
+
 
 def run(*arguments):
     command = [sys.executable, "-m", *map(str, arguments)]

@@ -1,6 +1,7 @@
 """What only OpenCL kernels take: its scalars, vectors, structs, local memory and variables."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -202,12 +203,28 @@ async def test_program_variables_order_replays_made_while_building(gpu, counter,
 
 
 async def test_a_kernels_own_local_array_over_the_limit_is_refused(gpu):
+    # Far over, since NVIDIA reports 48 KiB for cards that have several times as much.
     source = f"""kernel void k(global int *y) {{
-        local int t[{gpu.info.limits.max_local_memory}];
+        local int t[{4 * gpu.info.limits.max_local_memory}];
         t[y[1]] = y[0]; barrier(CLK_LOCAL_MEM_FENCE); y[0] = t[y[2]]; }}"""
-    # The value comes from memory: NVIDIA's compiler drops an array that only ever holds a constant.
     with pytest.raises((aiogpu.ArgumentError, aiogpu.BuildError), match=r"local|shared"):
         await gpu.build(source).k(1, await gpu.zeros(3, "i4"))
+
+
+async def test_a_local_array_a_little_over_the_limit_is_refused_or_holds_every_value(gpu):
+    n = gpu.info.limits.max_local_memory
+    source = f"""kernel void reverse(global int *y) {{
+        local int t[{n}];
+        for (int i = get_local_id(0); i < {n}; i += 64) t[i] = y[i];
+        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        for (int i = get_local_id(0); i < {n}; i += 64) y[i] = t[{n} - 1 - i]; }}"""
+    y = await gpu.array(np.arange(n, dtype="i4"))
+    try:
+        await gpu.build(source).reverse(64, y, local=64)
+    except (aiogpu.ArgumentError, aiogpu.BuildError) as error:
+        assert re.search("local|shared", str(error))
+    else:
+        assert_array_equal(await y.read(), np.arange(n)[::-1])
 
 
 async def test_a_wrong_buffer_for_a_typedef_names_the_dtype_to_use(gpu, program):

@@ -27,6 +27,7 @@ def watch(process):
     return addresses, commands
 
 
+@pytest.mark.long
 @pytest.mark.needs("ray")
 @pytest.mark.parametrize(
     ("example", "selector"),

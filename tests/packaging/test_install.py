@@ -95,7 +95,7 @@ def test_an_extra_asks_only_for_wheels_that_exist(system, machine, extras):
             assert requirement.marker.evaluate(where) == (extra in extras)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.long)])
 def test_an_install_runs_the_readme_and_the_doctor(origin, request, tmp_path):
     home, elsewhere = tmp_path / "an environment", tmp_path / "elsewhere"
     venv.create(home, symlinks=True)

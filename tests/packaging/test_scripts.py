@@ -1,5 +1,6 @@
 """What the scripts decide to install. Every program that would change the machine is a stand-in."""
 
+import re
 import shutil
 import subprocess
 
@@ -10,7 +11,7 @@ from tests.docs.pages import ROOT
 # Each notes its call. Installing a driver makes the file `device`, and the doctor looks for that.
 STAND_IN = """#!/bin/sh
 call="${0##*/} $*"
-echo "$call" >> "$HOME/calls"
+echo "${AIOGPU_TEST_DEVICES:+$AIOGPU_TEST_DEVICES: }$call" >> "$HOME/calls"
 case "$call" in
     "id -u") echo "$USER_ID" ;;
     "sudo -n "*) [ -n "$MAY_SUDO" ] && shift && exec "$@" || exit 1 ;;
@@ -28,7 +29,7 @@ def run(tmp_path):
     (tmp_path / "pyproject.toml").write_text("one")
     folder = tmp_path / ".venv" / "bin"
     folder.mkdir(parents=True)
-    for name in ("bash", "cat", "cksum", "dirname", "env", "grep", "true"):
+    for name in ("bash", "cat", "cksum", "date", "dirname", "env", "grep", "true"):
         (folder / name).symlink_to(shutil.which(name))
     checks = ("ruff", "mypy", "lint-imports", "pytest")
     for name in ("python", "id", "sudo", "apt-get", "apt-cache", *checks):
@@ -83,3 +84,26 @@ def test_the_tests_get_their_tools_and_one_failed_check_fails_the_run(run):
     assert calls.endswith("pytest -n 2 -k word\n")
     assert done.returncode == 1 and done.stderr.endswith("failed: ruff check .\n")
     assert run("test")[0].returncode == 0
+
+
+def test_a_device_is_tested_with_no_install(run):
+    done, calls = run("test", "--device", "opencl:nvidia", "vulkan", "-x")
+    assert done.returncode == 0 and "pip" not in calls and "apt" not in calls
+    last = calls.splitlines()[-1]
+    assert last.startswith("opencl:nvidia,vulkan: python -m pytest") and last.endswith(" -x")
+
+
+@pytest.mark.parametrize("wrong", [[], ["nvidia"], ["vulkan:0", "vulkan:1"], ["vulkan", "--all"]])
+def test_a_wrong_choice_of_devices_runs_nothing(run, wrong):
+    done, calls = run("test", "--device", *wrong)
+    assert (done.returncode, calls) == (1, "") and "--device" in done.stderr
+
+
+def test_all_adds_what_it_can_and_names_what_it_leaves_out(run, tmp_path):
+    assert "not long" in run("test")[1]
+    done, calls = run("test", "--all", SWIFTSHADER_DIR=str(tmp_path))
+    assert done.returncode == 0 and calls.endswith("pytest -n 2\n")
+    assert re.search("left out: SwiftShader.*the newest Python", done.stderr)
+    (tmp_path / "vk_swiftshader_icd.json").touch()
+    done, calls = run("test", "--all", SWIFTSHADER_DIR=str(tmp_path))
+    assert "vulkan:swiftshader: pytest" in calls and "left out: the newest Python" in done.stderr

@@ -9,6 +9,8 @@ import pytest
 
 from tests.conftest import SELECTORS
 
+pytestmark = pytest.mark.long
+
 
 def run(name, selector, folder):
     path = folder / "report.json"

@@ -43,20 +43,20 @@ class OpenCLBackend:
         self.garbage = context.garbage
         self._quirks = context.quirks
         self._load = kernels.load if info._target.takes_binaries else from_source.load
-        # A command buffer can't hold the write that stands in for a fill.
-        version = None if self._quirks.fills_fail else command_buffers.version_of(context)
-        self._extension = command_buffers.Extension(context, version) if version else None
-        self.has_native_graphs = version is not None
-        self.prefers_native_graphs = self.has_native_graphs and self._quirks.prefers_command_buffers
         self.calls_block_each_other = self._quirks.one_lock
         self._queue = context.queue  # the one that has the latest work
         self._events: dict[Ticket, None] = {}
         self._timed: list[c_void_p] = []
         try:
+            # A command buffer can't hold the write that stands in for a fill.
+            version = None if self._quirks.fills_fail else command_buffers.version_of(context)
             self._warm_up()
         except Error:
             self.close()
             raise
+        self._extension = command_buffers.Extension(context, version) if version else None
+        self.has_native_graphs = version is not None
+        self.prefers_native_graphs = self.has_native_graphs and self._quirks.prefers_command_buffers
 
     def allocate(self, size: int, host: bool) -> Allocation:
         return self.context.allocate(size, host)

@@ -29,10 +29,11 @@ def version_of(context: Context) -> tuple[int, int, int] | None:
     """The extension's version, if the device has one that we know how to call."""
     query = context.blocking.clGetDeviceInfo
     listed, required = (_NameVersion * 512)(), ctypes.c_uint64()
-    if query(
-        context.device, _EXTENSIONS_WITH_VERSION, c_size_t(ctypes.sizeof(listed)), listed, None
-    ):
-        return None
+    size = c_size_t(ctypes.sizeof(listed))
+    if status := query(context.device, _EXTENSIONS_WITH_VERSION, size, listed, None):
+        if status == api.OUT_OF_HOST_MEMORY:
+            check(status, "opening it")
+        return None  # a driver before OpenCL 3 knows no such question
     for entry in listed:
         if entry.name.decode(errors="replace") == _EXTENSION:
             version = (entry.version >> 22, entry.version >> 12 & 0x3FF, entry.version & 0xFFF)
