@@ -43,10 +43,9 @@ get_python() {
 }
 
 # Fails if some package has no wheel for that Python yet.
-install_newest() {
-    "$1" -m venv --clear "$2" &&
-        "$2/bin/python" -m pip install -q --disable-pip-version-check --only-binary :all: \
-            -e "$root[core-test]" >"$2/install.log" 2>&1
+install_wheels() {
+    "$1/bin/python" -m pip install -q --disable-pip-version-check --only-binary :all: \
+        -e "${root}[$2]" >"$1/install.log" 2>&1
 }
 
 on_newest_python() {
@@ -55,7 +54,7 @@ on_newest_python() {
     for ((minor = $(date +%Y) - 2011; minor >= 12; minor--)); do
         if ! base=$(get_python "3.$minor"); then
             say "Python 3.$minor can't be had."
-        elif install_newest "$base" "$newest"; then
+        elif "$base" -m venv --clear "$newest" && install_wheels "$newest" core-test; then
             break
         else
             leave_out "Python 3.$minor ($(grep ERROR "$newest/install.log" | tail -n 1))"
@@ -65,7 +64,12 @@ on_newest_python() {
         leave_out "the newest Python and NumPy (install Python 3.12 or newer, conda or uv)"
         return
     fi
+    local skip=""
+    if ! install_wheels "$newest" slang; then
+        leave_out "Slang on Python 3.$minor (slangpy has no wheel for it)"
+        skip=--skip-absent
+    fi
     say "pytest on Python 3.$minor and $("$newest/bin/python" -m pip freeze | grep -i '^numpy=')"
-    "$newest/bin/pytest" -n 2 -m "not long" --skip-absent \
+    "$newest/bin/pytest" -n 2 -m "not long" $skip \
         tests/{conformance,internals,scheduling,serving} "$@"
 }

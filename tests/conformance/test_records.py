@@ -59,7 +59,11 @@ def changed(dtype, name, format=None, offset=None):
 
 
 @pytest.fixture(
-    params=["opencl", "glsl", pytest.param("slang", marks=pytest.mark.needs("slangpy"))]
+    params=[
+        pytest.param("opencl", marks=pytest.mark.backends("opencl")),
+        pytest.param("glsl", marks=pytest.mark.backends("vulkan")),
+        pytest.param("slang", marks=[pytest.mark.backends("vulkan"), pytest.mark.needs("slangpy")]),
+    ]
 )
 def language(request):
     return request.param

@@ -9,6 +9,7 @@ import pytest
 import aiogpu
 from tests import kernels
 from tests.conformance.core import GatedStreams, both_sizes, failing, frozen, holds, settle
+from tests.conftest import LOOPS
 
 pytestmark = pytest.mark.anyio
 
@@ -56,9 +57,7 @@ async def test_awaiting_an_ended_task_is_a_checkpoint(gpu):
     assert scope.cancelled_caught
 
 
-@pytest.mark.parametrize(
-    "anyio_backend", ["asyncio", ("asyncio", {"use_uvloop": True})], ids=["asyncio", "uvloop"]
-)
+@pytest.mark.parametrize("anyio_backend", [loop for loop in LOOPS if loop.id != "trio"])
 async def test_tasks_programs_and_kernels_work_with_asyncio_itself(gpu):
     y, add = await gpu.zeros(4, "i4"), kernels.unbuilt(gpu, "add")
     program, task = gpu.build(kernels.source(gpu.backend, "add")), add(4, y, 1, 4)

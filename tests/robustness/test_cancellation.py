@@ -29,7 +29,12 @@ SCRIBBLE = 0xDEADBEEF
 def every_way(test):
     """trio has scopes alone."""
     uvloop = ("asyncio", {"use_uvloop": True})
-    ways = [("asyncio", False), ("asyncio", True), (uvloop, True), ("trio", False)]
+    ways = [
+        ("asyncio", False),
+        ("asyncio", True),
+        pytest.param(uvloop, True, marks=pytest.mark.needs("uvloop")),
+        pytest.param("trio", False, marks=pytest.mark.needs("trio")),
+    ]
     ids = ["asyncio-scope", "asyncio-native", "uvloop-native", "trio-scope"]
     return pytest.mark.parametrize(("anyio_backend", "native"), ways, ids=ids)(test)
 
