@@ -14,7 +14,7 @@ from aiogpu._errors import ArgumentError, ClosedError
 from aiogpu._runtime import display, hosts
 from aiogpu._runtime.calls import Call, record, refuse_slots
 from aiogpu._runtime.pool import Lease, View
-from aiogpu._runtime.stage import in_turn
+from aiogpu._runtime.stage import current_stage, in_turn
 from aiogpu._runtime.task import Task
 from aiogpu._scheduling.work import Cost, Op
 
@@ -55,6 +55,8 @@ class Buffer:
 
     async def write(self, host: ArrayLike) -> None:
         """Uploads an array of this shape and dtype. Returns once `host` may be changed again."""
+        if (item := current_stage()) is not None:
+            await item.follow()
         engine = self._engine
         lane, view = engine.lane("a write"), self._writable("write to")
         if not (
@@ -65,6 +67,8 @@ class Buffer:
 
     async def read(self, out: np.ndarray | None = None) -> np.ndarray:
         """Downloads the contents into a new array, or into `out`, and returns it."""
+        if (item := current_stage()) is not None and isinstance(out, np.ndarray):
+            await item.claim(out)
         engine = self._engine
         lane, view = engine.lane("a read"), self._view()
         if out is None:
@@ -74,7 +78,11 @@ class Buffer:
             hosts.check_match(target, self._shape, self._dtype, "`out`")
         else:
             raise ArgumentError("`out` must be a writable NumPy array")
-        await engine.transfers.download(view, target, lane)
+        if item is None:
+            await engine.transfers.download(view, target, lane)
+        else:
+            with item.reading(bool(engine.gated)):
+                await engine.transfers.download(view, target, lane)
         return out
 
     def fill(self, value: Any) -> Task:

@@ -26,7 +26,7 @@ from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.graph import Graph
 from aiogpu._runtime.pool import Lease
 from aiogpu._runtime.program import Build, Module, Program
-from aiogpu._runtime.stage import in_turn
+from aiogpu._runtime.stage import current_stage, in_turn
 from aiogpu._runtime.stream import Stream
 from aiogpu._runtime.task import Task
 from aiogpu._runtime.trace import Trace
@@ -140,7 +140,10 @@ class Device:
 
     async def empty(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer whose contents are whatever its memory held before."""
-        return await allocate(self._engine, shape, dtype)
+        buffer = await allocate(self._engine, shape, dtype)
+        if (item := current_stage()) is not None:
+            await item.follow()
+        return buffer
 
     async def zeros(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer of zeros."""
@@ -148,6 +151,8 @@ class Device:
         buffer = await allocate(engine, shape, dtype)
         op = fill_op(engine, buffer._view(), b"\0")
         engine.queue(op, b"", engine.lane("`zeros`"), fresh=True).more().kept = True
+        if (item := current_stage()) is not None:
+            await item.follow()
         return buffer
 
     async def array(self, host: ArrayLike) -> Buffer:
@@ -157,6 +162,8 @@ class Device:
         array = hosts.as_array(host)
         buffer = await allocate(engine, array.shape, array.dtype)
         await engine.transfers.upload(buffer._view(), array, engine.lane("an upload"), fresh=True)
+        if (item := current_stage()) is not None:
+            await item.follow()
         return buffer
 
     async def pinned(self, shape: Shape, dtype: DTypeLike) -> np.ndarray:
@@ -168,6 +175,8 @@ class Device:
         await in_turn(anyio.lowlevel.checkpoint())
         engine.check()
         lease = await in_turn(engine.pinned.obtain(size))
+        if (item := current_stage()) is not None:
+            await item.follow()
         return np.asarray(_PinnedMemory(engine, lease)).view(checked).reshape(sizes)
 
     def stream(self, priority: int = 0) -> Stream:

@@ -13,12 +13,13 @@ import anyio.lowlevel
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._errors import Error, OverloadedError
 from aiogpu._log import logger
-from aiogpu._runtime import interrupts, stage
+from aiogpu._runtime import interrupts
 from aiogpu._runtime.completion import Observer
 from aiogpu._runtime.driver import Driver
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
 from aiogpu._runtime.pool import Lease, Pool
 from aiogpu._runtime.runs import Repeats, Run, RunTask
+from aiogpu._runtime.stage import current_stage, in_turn
 from aiogpu._runtime.task import Task
 from aiogpu._runtime.transfers import Transfers
 from aiogpu._runtime.turns import STREAK, Turns
@@ -34,7 +35,6 @@ _FEW = 8  # commands of a lone request
 _LONE_AWAITS = 8  # of those, that may end in one turn without suspending their caller
 _PACE = 64  # awaits in a row that one task may pass without suspending
 _new = object.__new__
-_current_stage = stage.current.get
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -81,7 +81,7 @@ class Engine(Turns):
         self.nowhere = Span(Memory(1, FILLED), 0, 1)  # stands for all empty buffers
         # Of pinned arrays, which must not refer to us: the collector can't see through an array.
         self.pins: dict[int, Lease] = {}
-        self.gated = 0  # streams' waits for gates
+        self.gated = 0  # streams' waits for gates, or for other devices, which may have some
         self.building = self.builds = self.cache_hits = 0
         self._streak = self._paces = 0
         _engines.add(self)
@@ -149,7 +149,7 @@ class Engine(Turns):
         lane, run = self.current.get(), self._run
         if self._running() is not self._token:
             return None
-        if (item := _current_stage()) is not None and not lane.redirects:
+        if (item := current_stage()) is not None and not lane.redirects:
             item.queues(op)
         if run is None or lane is not run.lane:
             if lane.redirects or len(self._commands) >= self._quick_below:
@@ -200,7 +200,7 @@ class Engine(Turns):
         self.scheduler.add(command, after_marker=not fresh)
         for observer in self.completion.observers:
             observer.queued(command)
-        if (item := _current_stage()) is not None:
+        if (item := current_stage()) is not None:
             item.queues(op)
         return command
 
@@ -272,9 +272,9 @@ class Engine(Turns):
 
         Not while there are gates, as a later item may be the one to open them.
         """
-        item, wait = _current_stage(), self.wait(command, hurry=False)
-        keeps = item is not None and not self.gated and item.shares_state()
-        await (stage.in_turn(wait) if keeps else wait)
+        item, wait = current_stage(), self.wait(command, hurry=False)
+        keeps = item is not None and not self.gated and item.holds_up_for_tasks()
+        await (in_turn(wait) if keeps else wait)
 
     async def wait_for(self, callbacks: Callbacks) -> None:
         """Waits until the callbacks are called, or the device closes or is lost."""

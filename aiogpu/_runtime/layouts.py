@@ -62,7 +62,7 @@ def innermost(kind: Type) -> Type:
 
 def mismatch(dtype: np.dtype[Any], kind: Type, whole_block: bool) -> str:
     """Why a buffer of this dtype would be misread as `kind`, if it would."""
-    kind = innermost(kind)
+    kind, whole_block = _meant(dtype, kind, whole_block)
     if kind.dtype.startswith("c") and dtype.kind == "c" and dtype != kind.dtype:
         return f"its numbers are {dtype}"
     if not dtype.names or kind.kind == "scalar" or not kind.size:
@@ -78,11 +78,25 @@ def mismatch(dtype: np.dtype[Any], kind: Type, whole_block: bool) -> str:
 
 
 def reinterpreted(dtype: np.dtype[Any], kind: Type) -> str:
-    """A member that is a float on one side and an integer on the other, if there is one."""
-    for name, given, _, member, _ in _namesakes(dtype, innermost(kind)):
-        if {given.base.kind, innermost(member).dtype[:1]} in ({"f", "i"}, {"f", "u"}):
+    """A member that is an integer on one side, and a float or another width on the other."""
+    for name, given, _, member, _ in _namesakes(dtype, _meant(dtype, kind, False)[0]):
+        kinds = {given.base.kind, innermost(member).dtype[:1]}
+        if kinds in ({"f", "i"}, {"f", "u"}):
+            return name
+        if kinds <= {"i", "u"} and member.kind == "scalar" and given.itemsize != member.size:
             return name
     return ""
+
+
+def _meant(dtype: np.dtype[Any], kind: Type, whole_block: bool) -> tuple[Type, bool]:
+    """Records for a block or struct of one member may describe that member, or its items."""
+    kind = innermost(kind)
+    while dtype.names and len(kind.members) == 1 and kind.members[0].name not in dtype.names:
+        lone = kind.members[0].type
+        if lone.kind != "struct" and not (lone.kind == "array" and dtype.itemsize < kind.size):
+            break
+        kind, whole_block = innermost(lone), whole_block and lone.kind == "struct"
+    return kind, whole_block
 
 
 def _covers(dtype: np.dtype[Any], block: Type) -> bool:
@@ -121,6 +135,8 @@ def _spacing(given: np.dtype[Any], member: Type) -> str:
         return f"is of {base}, not {right}"
     while member.element is not None and given.shape:
         step = given.itemsize // (given.shape[0] or 1)
+        if base.itemsize == right.itemsize and _is_packed(given, member):
+            return "lacks the padding between its items"
         if step != member.stride and given.shape[0] == member.count > 1:
             # Numbers of another width, or a flat run of them, may be a way to pass the bytes.
             if base.names or (base.itemsize == right.itemsize and given.itemsize < member.size):
@@ -129,3 +145,14 @@ def _spacing(given: np.dtype[Any], member: Type) -> str:
             return f"has records of {base.itemsize} bytes, not {right.itemsize}"
         given, member = np.dtype((base, given.shape[1:])), member.element
     return ""
+
+
+def _is_packed(given: np.dtype[Any], array: Type) -> bool:
+    """Whether numbers lie in a flat run, or in rows of no set count, where the items are padded."""
+    item = array.element
+    if item is None or item.kind != "array" or innermost(item).kind != "scalar":
+        return False
+    row = item.count * item.stride
+    if not array.count:
+        return given.shape[1:] == (item.count,) and given.shape[0] > 1 and row < array.stride
+    return len(given.shape) == 1 and row < array.stride and given.itemsize == row * array.count

@@ -9,6 +9,7 @@ import numpy as np
 
 from aiogpu._errors import ArgumentError
 from aiogpu._languages import signature
+from aiogpu._runtime.geometry import Local
 from aiogpu._runtime.layouts import dtype_of
 
 LEFT_OUT: Any = object()  # in place of the argument for a parameter that is never used
@@ -66,10 +67,11 @@ class Order:
         for counted in self._countings if self._kinds.keys() >= named.keys() else ():
             given = {**dict(zip(counted, args, strict=False)), **named}
             if len(given) == len(args) + len(named) and given.keys() >= self._needed:
-                readings.append(given)
+                # One that has all of its counting is likelier than one that stops short.
+                readings.append((not given.keys() >= {*counted}, given))
         if not readings:
             raise ArgumentError(f"{self._kernel} {self._problem(args, named)}; {self._usage()}")
-        given = next(filter(self._kinds_fit, readings), readings[0])
+        given = min(readings, key=lambda each: (not self._kinds_fit(each[1]), each[0]))[1]
         return [given.get(name, LEFT_OUT) for name in names]
 
     def _kinds_fit(self, given: Mapping[str, Any]) -> bool:
@@ -78,7 +80,7 @@ class Order:
             if kind == "uniform":
                 if isinstance(value, int | float | np.number):
                     return False
-            elif is_buffer != (kind == "buffer"):
+            elif (is_buffer, isinstance(value, Local)) != (kind == "buffer", kind == "local"):
                 return False
         return True
 

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from aiogpu._runtime.loop import Callbacks
 from aiogpu._scheduling.work import Op
 
@@ -21,14 +23,24 @@ class Stage(Protocol):
     def keeping_turn(self) -> AbstractContextManager[None]:
         """Around a wait that doesn't end the turn."""
 
-    def shares_state(self) -> bool:
-        """Whether other items may use the bytes that it has, with a write on either side."""
+    def reading(self, gated: bool) -> AbstractContextManager[None]:
+        """Around a download. While the device is `gated`, it may depend on a later item."""
+
+    def holds_up_for_tasks(self) -> bool:
+        """Whether a wait for a task should keep the turn."""
+
+    async def follow(self) -> None:
+        """Waits until the item ahead has no more work on the state that they share."""
+
+    async def claim(self, out: np.ndarray) -> None:
+        """Waits until no earlier item's result is in this array."""
 
     def wake_when_due(self, callbacks: Callbacks) -> bool:
         """Has these called once earlier items are through and taken. False if they are already."""
 
 
 current: ContextVar[Stage | None] = ContextVar("aiogpu stage", default=None)
+current_stage = current.get
 
 
 async def in_turn(wait: Awaitable[T]) -> T:

@@ -156,13 +156,18 @@ class _After:
         if not self.marker.dependants:
             self._end()
 
-    def _watch_gate(self, gate: Gate) -> None:
+    def _count_as_gated(self) -> None:
         engine = self._engine
         engine.gated += 1
         self._undo.append(lambda: setattr(engine, "gated", engine.gated - 1))
+
+    def _watch_gate(self, gate: Gate) -> None:
+        self._count_as_gated()
         self._watch(gate._callbacks, lambda: (gate._open, None))
 
     def _watch_task(self, task: Task) -> None:
+        if task._engine is not self._engine:
+            self._count_as_gated()
         command, scheduler = task._command, task._engine.scheduler
         if command.op is NOTHING and command.state == PENDING:  # a fence: all that is ahead of it
             ledger = command.lane if isinstance(task, StreamFence) else scheduler.ledger

@@ -40,7 +40,7 @@ class Transfers:
         offset = staging.take(size, view.region.offset) if size and pinned is None else None
         if offset is None:
             if size:
-                await in_turn(self._move(view, array, pinned, lane, False, fresh))
+                await self._move(view, array, pinned, lane, False, fresh)
             return
         self._stage(offset, view, array, False)
         op = view.upload
@@ -99,24 +99,25 @@ class Transfers:
         if pinned is not None and view.region.size <= SMALL:
             ends = (view.region, pinned_region(pinned))
             step = engine.backend.copy(*(ends if down else ends[::-1]))
-            await self._finish(
-                engine.queue(self._op(view, pinned, step, down), b"", lane, fresh=fresh)
-            )
+            command = engine.queue(self._op(view, pinned, step, down), b"", lane, fresh=fresh)
+            await self._finish(command, blocked=command.holds > 0)
             return
         command = engine.queue(self._op(view, pinned, None, down), b"", lane, True, fresh)
         job = Job(engine, self.ring, command, view, array, pinned, down)
         try:
-            if not down and pinned is None and await job.set_aside_if_held():
+            if not down and pinned is None and await in_turn(job.set_aside_if_held()):
                 return
-            await self._finish(command)
+            await self._finish(command, blocked=command.holds > 1)
         except BaseException:
             job.cancel()
             raise
 
-    async def _finish(self, command: Command) -> None:
+    async def _finish(self, command: Command, blocked: bool) -> None:
         engine = self._engine
+        wait = engine.wait(command)
         try:
-            await engine.wait(command)
+            # In a pipeline, a later item may be the one to open the gate.
+            await (wait if blocked and engine.gated else in_turn(wait))
         except BaseException:
             engine.withdraw(command)
             raise

@@ -21,13 +21,16 @@ class Footprints:
     """
 
     def __init__(self, depth: int) -> None:
+        self.work_after_reads = 0  # the most reads that an item has made before further work
         self._depth = depth
+        self._kept = _NOTES_KEPT + 8 * depth
         self._readers: _Users = {}
         self._writers: _Users = {}
         self._entries: defaultdict[int, list[tuple[_Users, tuple[Memory, int]]]] = defaultdict(list)
-        self._sharing = {0}  # of the first, nobody can tell yet
+        self._sharing = False  # some two items have met
         self._notes: deque[tuple[int, Op, dict[Memory, int]]] = deque()
         self._newest = 0  # the latest item to have queued work
+        self._entered = 0  # the latest whose notes have been read
         self._retired = -1
         self._overtaken = False  # somewhere in the notes
         self._warned = False
@@ -41,12 +44,14 @@ class Footprints:
             self._newest = item
         elif not self._warned:
             self._overtaken = True
-        if self._overtaken or len(notes) > _NOTES_KEPT:
-            self._read_notes(0 if self._overtaken else _NOTES_KEPT)
+        if self._overtaken or len(notes) > self._kept:
+            self._read_notes(0 if self._overtaken else self._kept)
 
     def is_shared(self, item: int) -> bool:
-        self._read_notes(0)
-        return item in self._sharing or bool(self._notes)
+        """Whether items may use the same written bytes. Of the first, nobody can tell yet."""
+        if item and not self._sharing:
+            self._read_notes(0)
+        return not item or self._sharing or bool(self._notes)
 
     def retire(self, item: int) -> None:
         """The work of this item and of all before it has ended."""
@@ -57,7 +62,6 @@ class Footprints:
         old = item - self._depth + 1
         while self._notes and self._notes[0][0] <= old:
             self._notes.popleft()
-        self._sharing.discard(old)
         for users, key in self._entries.pop(old, ()):
             del users[key][old]
             if not users[key]:
@@ -78,9 +82,14 @@ class Footprints:
         self, item: int, op: Op, spans: Iterable[Span], generations: dict[Memory, int], writes: bool
     ) -> None:
         own = self._writers if writes else self._readers
+        rivals: tuple[_Users, ...]
+        rivals = (self._writers, self._readers) if writes else (self._writers,)
+        self._entered = max(self._entered, item)
+        if self._sharing and (item == self._entered or self._warned):
+            rivals = ()  # there is nothing to learn
         for span in spans:
             key = span.memory, generations.get(span.memory, 0)
-            for users in (self._writers, self._readers) if writes else (self._writers,):
+            for users in rivals:
                 for other, ranges in users.get(key, {}).items():
                     if other != item and ranges.meets(span):
                         self._met(item, other, op)
@@ -91,7 +100,7 @@ class Footprints:
             items[item].add(span)
 
     def _met(self, item: int, other: int, op: Op) -> None:
-        self._sharing.add(item)
+        self._sharing = True
         if other > item and not self._warned:
             self._warned = True
             logger().warning(

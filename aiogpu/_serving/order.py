@@ -3,20 +3,30 @@
 One item at a time has the turn. It keeps it through aiogpu's allocations and uploads, so what it
 launches then is queued ahead of all that the next item does. The turn ends at a read, which leaves
 the item's kernels and download to run beside the next one's upload, or at any other wait.
+
+A stage may come back to shared state after a read. Where it is known to, or on the first item, such
+a read only lets the next item begin: that one then stops at its first allocation or upload.
 """
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
 
 import anyio.lowlevel
+import numpy as np
 
 from aiogpu._runtime import stage
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
 from aiogpu._scheduling.work import Op
 from aiogpu._serving.block import Block
 from aiogpu._serving.footprints import Footprints
+from aiogpu._serving.outputs import Outputs
 
 # Uploads under `gather`, `wait_for` or a task group run in other tasks, which take a few turns of
 # the loop to start and to be joined. An item that is still for longer waits for something else.
@@ -49,6 +59,7 @@ class Place:
         self,
         loop: Loop,
         footprints: Footprints,
+        outputs: Outputs,
         number: int,
         before: Place | None,
         outer: stage.Stage | None,
@@ -60,10 +71,14 @@ class Place:
             before._after = self
         self._loop = loop
         self._footprints = footprints
+        self._outputs = outputs
         self._number = number
         self._outer = outer  # of a pipeline around this one
         self._changed: Callbacks = {}
-        self._begun = self._passed = False
+        self._begun = self._launched = False
+        self._passed = False  # the next item may begin
+        self._through = False  # and may go on to launch
+        self._reads = 0
         self._waits = self._waits_begun = 0  # that keep the turn
         self._blocks = 0  # that it has come to
         self._inside: set[int] = set()  # those of them that it waits for or is in
@@ -72,22 +87,22 @@ class Place:
 
     async def begin(self) -> None:
         """Waits for the turn."""
-        still = 0
-        while (before := self.before) is not None:
-            if before._waits or not before._begun:
-                await self._loop.wait(before._changed)
-                still = 0
-            elif before._passed or still == _STILL_TURNS:
-                before._passed = True
-                break
-            else:
-                seen = before._waits_begun
-                await anyio.lowlevel.checkpoint()
-                still = still + 1 if before._waits_begun == seen else 0
+        await self._wait_until(lambda before: before._passed)
         # The item ahead may have failed just now, and then this one must not run.
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._begun = True
         call_all(self._changed)
+
+    async def follow(self) -> None:
+        if self.before is not None and not self.before._through:
+            with self.keeping_turn():
+                await self._wait_until(lambda before: before._through)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+
+    async def claim(self, out: np.ndarray) -> None:
+        while out.size and not self.ended and not self._outputs.claim(self._number, out):
+            with self.keeping_turn():
+                await self._loop.wait(self._outputs.changed)
 
     def end(self) -> None:
         self.ended = True
@@ -125,9 +140,20 @@ class Place:
         if self.ended:
             return
         self._footprints.note(self._number, op)
-        if op.kind == "download" and not self._passed:
+        if self._reads > self._footprints.work_after_reads and not self._blocks:
+            self._footprints.work_after_reads = self._reads
+        if op.kind == "download":
+            self._reads += 1
+        elif op.kind not in ("upload", "fill"):
+            self._launched = True
+
+    def reading(self, gated: bool) -> AbstractContextManager[None]:
+        if not (self._through or self.ended):
+            comes_back = not self._number or self._reads < self._footprints.work_after_reads
+            self._through = gated or not (comes_back and self._footprints.is_shared(self._number))
             self._passed = True
             call_all(self._changed)
+        return self.keeping_turn()
 
     @contextmanager
     def keeping_turn(self) -> Iterator[None]:
@@ -139,15 +165,33 @@ class Place:
             self._waits -= 1
             call_all(self._changed)
 
-    def shares_state(self) -> bool:
-        return not (self._passed or self.ended) and self._footprints.is_shared(self._number)
+    def holds_up_for_tasks(self) -> bool:
+        """Before a launch, it waits for its uploads. After one, it may read shared state next."""
+        if self._through or self.ended:
+            return False
+        return not self._launched or self._footprints.is_shared(self._number)
 
     def wake_when_due(self, callbacks: Callbacks) -> bool:
         if self._due is None or self.ended:
-            return False
+            return self._outer is not None and self._outer.wake_when_due(callbacks)
         if not any(callbacks is other for other in self._due):
             self._due.append(callbacks)
         return True
+
+    async def _wait_until(self, is_ready: Callable[[Place], bool]) -> None:
+        """Or until the item ahead is still."""
+        still = 0
+        while (before := self.before) is not None and not is_ready(before):
+            if before._waits or not before._begun:
+                await self._loop.wait(before._changed)
+                still = 0
+            elif still == _STILL_TURNS:
+                before._passed = before._through = True
+            else:
+                seen = before._waits_begun
+                await anyio.lowlevel.checkpoint()
+                same = before is self.before and before._waits_begun == seen
+                still = still + 1 if same else 0
 
     def _ahead_at(self, index: int) -> Place | None:
         """The nearest earlier item that has yet to get through this block."""

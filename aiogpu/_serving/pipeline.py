@@ -26,6 +26,7 @@ from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_count, check_function
 from aiogpu._serving.footprints import Footprints
 from aiogpu._serving.order import Place
+from aiogpu._serving.outputs import Outputs
 from aiogpu._serving.source_thread import SourceThread
 
 Item = TypeVar("Item")
@@ -50,8 +51,8 @@ def pipeline(
     newest item is kept. A failure is raised in its item's place and ends the pipeline. Leaving
     cancels the stages, stops the source, and closes it if it is a generator.
 
-    What a stage queues before its first read, having awaited only aiogpu's allocations and uploads,
-    is queued in the source's order. `in_order` does that for any other part of a stage.
+    A stage that awaits only aiogpu's allocations and uploads before it launches, and then reads,
+    gives the results of a sequential loop. `in_order` orders any other part of a stage.
     """
     if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
         raise ArgumentError(f"`source` is an iterable or an async iterable, not {source!r:.60}")
@@ -97,6 +98,7 @@ class _Results(Generic[Item, Result]):
         self._line: deque[Background] = deque()  # stages whose results are not taken yet, in order
         self._running: dict[Background, Place] = {}
         self._footprints = Footprints(depth)
+        self._outputs = Outputs()
         self._taken = 0
         self._unstarted: deque[Item] = deque(maxlen=1)
         self._changed: Callbacks = {}
@@ -124,6 +126,7 @@ class _Results(Generic[Item, Result]):
             error, self._source_error = self._source_error, None
             raise StopAsyncIteration if error is None else error
         self._footprints.retire(self._taken)
+        self._outputs.retire(self._taken)
         self._taken += 1
         task = line.popleft()
         if task.error is not None:
@@ -160,7 +163,8 @@ class _Results(Generic[Item, Result]):
             item = self._unstarted.pop()
             context, number = self._context.copy(), self._taken + len(self._line)
             before = next((p for p in reversed(self._running.values()) if not p.ended), None)
-            place = Place(self._loop, self._footprints, number, before, context.get(current_stage))
+            outer = context.get(current_stage)
+            place = Place(self._loop, self._footprints, self._outputs, number, before, outer)
             task = Background(self._loop, lambda: self._run(item, place), self._ran, context)
             self._line.append(task)
             self._running[task] = place

@@ -121,17 +121,48 @@ async def test_nested_members_are_compared(gpu):
         (changed(whole, "parts", (changed(part, "at", offset=4), 2)), "'parts.at' is at byte 20"),
         (changed(whole, "parts", (packed, 2)), "'parts' has items 20 bytes apart, not 32"),
         (changed(whole, "corners", ("f4", (2, 3))), "'corners' has items 12 bytes apart, not 16"),
+        (changed(whole, "corners", ("f4", 6)), "'corners' lacks the padding"),
     ]:
         with pytest.raises(aiogpu.ArgumentError, match=why):
             kernel(1, await gpu.zeros(2, dtype), y)
 
 
-async def test_a_float_member_given_as_an_integer_is_warned_of_once(gpu, logs):
+@pytest.mark.parametrize(
+    "block", ["buffer B { P p; }", "uniform B { P p; }", "uniform B { P p[2]; }"]
+)
+async def test_records_for_the_lone_member_of_a_block(vulkan_gpu, block):
+    first = "p[0]" if "[" in block else "p"
+    source = f"""struct P {{ float gain; float bias; vec2 rest; }};
+        layout(binding = 0) {block}; layout(binding = 1) buffer Y {{ float y[]; }};
+        void main() {{ y[0] = {first}.gain; }}"""
+    kernel, y = await only_kernel(vulkan_gpu, GLSL + source), await vulkan_gpu.zeros(1, "f4")
+    gain, bias, rest = ("gain", "f4"), ("bias", "f4"), ("rest", "f4", 2)
+    kernel(1, await vulkan_gpu.array(np.array([(7, 1, (0, 0))] * 2, [gain, bias, rest])), y)
+    assert await holds(y, 7)
+    with pytest.raises(aiogpu.ArgumentError, match="'gain' is at byte 4, not 0"):
+        kernel(1, await vulkan_gpu.zeros(2, [bias, gain, rest]), y)
+
+
+async def test_the_vectors_of_an_unsized_member_need_their_padding(vulkan_gpu):
+    source = """layout(binding = 0) buffer B { uint count; vec3 pos[]; };
+        void main() { count = uint(pos[1].x); }"""
+    kernel, head = await only_kernel(vulkan_gpu, GLSL + source), [("count", "u4"), ("gap", "V12")]
+    await kernel(1, await vulkan_gpu.zeros(1, [*head, ("pos", "f4", (4, 4))]))
+    with pytest.raises(aiogpu.ArgumentError, match="'pos' lacks the padding"):
+        kernel(1, await vulkan_gpu.zeros(1, [*head, ("pos", "f4", (4, 3))]))
+
+
+async def test_a_member_of_another_kind_or_width_is_warned_of_once(gpu, logs):
     kernel, y = await only_kernel(gpu, NESTED[gpu.backend]), await gpu.zeros(1, "f4")
     whole = kernel.parameters["wholes"].dtype
-    for dtype in (whole, changed(whole, "id", "u4"), *[changed(whole, "id", "f4")] * 2):
+    for dtype in (
+        whole,
+        changed(whole, "id", "u4"),
+        *[changed(whole, "id", "f4")] * 2,
+        changed(whole, "id", "i2"),
+    ):
         await kernel(1, await gpu.zeros(2, dtype), y)
-    assert [event["member"] for event in logs if event["log_level"] == "warning"] == ["id"]
+    assert [event["member"] for event in logs if event["log_level"] == "warning"] == ["id", "id"]
 
 
 async def test_parameters_are_listed_in_order_and_frozen(gpu):

@@ -153,6 +153,27 @@ async def test_unused_local_memory(opencl_gpu):
     kernel(1, y)
     kernel(1, aiogpu.Local(8), y)
     assert await holds(y, 2)
+    source = "kernel void k(global int *y, local int *scratch, int n, int spare) { y[0] = n; }"
+    opencl_gpu.build(source).k(1, y, 5, 6)
+    assert await holds(y, 5)
+
+
+async def test_values_do_not_slip_into_an_unused_uniform_block(vulkan_gpu):
+    source = """#version 450
+        layout(binding = 0) buffer Y { int y[]; };
+        layout(binding = 1) uniform U { int a; int b; } idle;
+        layout(push_constant) uniform P { ivec2 scale; ivec2 shift; };
+        void main() { y[0] = scale.x; }"""
+    (y,) = await ints(vulkan_gpu, 0)
+    vulkan_gpu.build(source).main(1, y, (2, 2), (9, 9))
+    assert await holds(y, 2)
+
+
+async def test_a_name_that_is_pasted_with_digraphs_counts_as_used(opencl_gpu):
+    source = """#define JOIN(a, b) a %:%: b
+        kernel void k(global int *y, int xs) { y[0] = JOIN(x, s); }"""
+    with pytest.raises(aiogpu.ArgumentError, match="missing 'xs'"):
+        await opencl_gpu.build(source).k(1, *await ints(opencl_gpu, 0))
 
 
 async def test_a_parameter_that_only_a_macro_or_a_header_names_is_demanded(opencl_gpu):

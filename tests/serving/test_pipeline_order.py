@@ -9,7 +9,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import LARGE, SMALL, one_loop
+from tests.conformance.core import LARGE, SMALL, frozen, one_loop
 from tests.kernels import until
 
 pytestmark = pytest.mark.anyio
@@ -92,7 +92,12 @@ async def test_stages_that_begin_with_allocations_and_uploads_run_in_order(gpu, 
                     group.start_soon(upload, item + more)
         return ready[item]
 
-    for begin in (upload, several, hundreds, one_buffer, pinned, in_a_task_group):
+    async def in_a_stream(item):
+        async with gpu.stream():
+            await gpu.zeros(frame(item).size * 8, "u4")
+            return await upload(item)
+
+    for begin in (upload, several, hundreds, one_buffer, pinned, in_a_task_group, in_a_stream):
         digest = await Digest.make(gpu)
 
         async def stage(item, begin=begin, digest=digest):
@@ -154,23 +159,100 @@ async def test_later_items_upload_while_earlier_ones_wait_for_their_work(gpu, wa
 
 @one_loop
 async def test_items_that_share_nothing_begin_while_an_earlier_one_awaits_its_launch(gpu):
-    """Item 1 waits for another device, so that this one has no gate."""
-    begun = []
+    add, begun = await kernels.kernel(gpu, "add"), []
 
     async def stage(item):
         y = await gpu.zeros(1, "i4")
         begun.append(item)
         if item == 1:
-            async with gpu.stream() as stream:
-                stream.after(blocked)
-                await y.fill(1)
+            await add(1, y, 1, 1)
 
-    async with aiogpu.open(gpu.info) as other, other.stream() as elsewhere:
-        gate = kernels.hold(elsewhere)
-        blocked = (await other.empty(1, "u1")).fill(0)
+    with frozen(gpu):
         async with aiogpu.pipeline(range(3), stage):
             await until(lambda: begun == [0, 1, 2])
-        gate.open()
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+async def test_a_stage_may_come_back_to_the_state_after_a_read(gpu, logs, size):
+    digest = await Digest.make(gpu)
+
+    async def stage(item):
+        x = await gpu.array(frame(item, 1))
+        digest.add(x)
+        await big.read()
+        await x.read()
+        return await digest.read()
+
+    big = await gpu.zeros(size, "u4")
+    assert await collect(at_once(range(COUNT)), stage) == Digest.expected()
+    assert not warnings(logs)
+
+
+@one_loop
+async def test_the_second_item_uploads_during_the_first_ones_read(gpu):
+    digest, before = await Digest.make(gpu), gpu.statistics().bytes_in_use
+
+    async def stage(item):
+        x = await gpu.array(frame(item, SMALL))
+        digest.add(x)
+        return await digest.read()
+
+    with frozen(gpu):
+        async with aiogpu.pipeline(range(2), stage):
+            await until(lambda: gpu.statistics().bytes_in_use == before + 2 * 4 * SMALL)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+async def test_items_may_read_into_one_host_array(gpu, pinned):
+    host = await gpu.pinned(LARGE, "u4") if pinned else np.empty(LARGE, "u4")
+
+    async def stage(item):
+        x = await gpu.array(frame(item, LARGE))
+        await x.read(out=host[::-1] if item % 2 else host)
+        for _ in range(50):
+            await anyio.lowlevel.checkpoint()
+        return host
+
+    async with aiogpu.pipeline(at_once(range(COUNT)), stage) as results:
+        seen = [np.unique(result).tolist() async for result in results]
+    assert seen == [[item + 1] for item in range(COUNT)]
+
+
+@one_loop
+async def test_items_that_read_into_their_own_rows_wait_for_nobody(gpu):
+    x, rows, ended = await gpu.zeros(4, "u4"), np.ones((3, 4), "u4"), []
+
+    async def stage(item):
+        await x.read(out=rows[item])
+        ended.append(item)
+
+    async with aiogpu.pipeline(range(3), stage):
+        await until(lambda: len(ended) == 3)
+    assert not rows.any()
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+async def test_a_later_item_may_open_the_gate_that_an_upload_waits_for(gpu, size):
+    gate, host = aiogpu.Gate(), await gpu.pinned(size, "u4")
+
+    async def stage(item):
+        if item == 2:
+            gate.open()
+        async with gpu.stream() as stream:
+            stream.after(gate)
+            await (await gpu.empty(size, "u4")).write(host)
+        return item
+
+    assert await collect(range(3), stage) == [0, 1, 2]
+
+
+@one_loop
+async def test_an_inner_pipeline_waits_for_the_memory_of_outer_items(selector):
+    async def inner(item):
+        return int((await (await gpu.array(frame(item, LARGE))).read())[0])
+
+    async with aiogpu.open(selector, memory_limit=6 * LARGE) as gpu:
+        assert await collect(range(3), lambda _: collect([1], inner)) == [[2]] * 3
 
 
 @pytest.mark.parametrize("frames", [2, 3], ids=["room for one item", "room for one and a half"])

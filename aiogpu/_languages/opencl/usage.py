@@ -17,8 +17,11 @@ def mark_unused(
     headers: Iterable[str],
     defines: Iterable[tuple[str, str]],
 ) -> tuple[Signature, ...]:
+    texts, values = [text, *headers], dict(defines)
+    if any(sign in each for each in (*texts, *values.values()) for sign in ("%:%:", "??=")):
+        return tuple(signatures)  # other spellings of `##`
     try:
-        macros, _, items = read_items([text, *headers], dict(defines))
+        macros, _, items = read_items(texts, values)
     except UnsureError:
         return tuple(signatures)
     kernels = {signature.name for signature in signatures} - macros.definitions.keys()
