@@ -1,6 +1,7 @@
 """`aiogpu build`: all files at once, each on a device that can run its language."""
 
 import argparse
+import contextlib
 import os
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -97,7 +98,6 @@ async def _wait(programs: list[Program]) -> dict[Program, Error]:
         progress.TimeElapsedColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
     )
     row = bar.add_task("", total=len(programs))
 
@@ -108,7 +108,8 @@ async def _wait(programs: list[Program]) -> dict[Program, Error]:
             errors[program] = error
         bar.advance(row)
 
-    with bar:
+    # Not `disable=`, with which rich before 14.3 still prints an empty line.
+    with bar if console.is_terminal else contextlib.nullcontext():
         async with anyio.create_task_group() as group:
             for program in programs:
                 group.start_soon(wait, program)

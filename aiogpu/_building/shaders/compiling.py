@@ -14,7 +14,7 @@ from aiogpu._languages.diagnostics import build_error
 _NEWEST = (1, 5)
 _LINK_ONLY = re.compile(r"Linking compute stage: (?:Missing entry point|No function definition)")
 # Slang only warns of these two, and the kernel would read one buffer in place of another.
-_SHARED_REGISTER = ("E39029", "E39001")
+_SHARED_REGISTER = (r"warning(?:\[E| )39029", r"warning(?:\[E| )39001")
 _ERROR = re.compile(r"(?:^ERROR: |\berror: )")
 
 
@@ -47,7 +47,7 @@ def _compile(
             )
         sources = {**dict(units[0].headers), main: units[0].text}
         code, log = slang.run(compiler.path, units[0], version, link)
-        if code is not None and all(warning in log for warning in _SHARED_REGISTER):
+        if code is not None and all(re.search(warning, log) for warning in _SHARED_REGISTER):
             raise BuildError(
                 f"{main} puts several parameters at one binding, as registers such as t0 and u0 "
                 "are the same on Vulkan. Number them apart, or leave `register` out.",
