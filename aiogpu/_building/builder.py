@@ -13,6 +13,7 @@ from typing import Any
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._building.assembly import Assembly, Kernels
 from aiogpu._building.cache import Cache
+from aiogpu._building.demand import Demand
 from aiogpu._building.failures import as_error
 from aiogpu._building.flows import Cancelled, Flow, Promise, Threads
 from aiogpu._building.keys import target_key
@@ -37,6 +38,7 @@ class Job:
         self._listener: Listener | None = listener
         self._context = caller_context()
         self._begun = False
+        self._demand = Demand()
         self._flow: Flow[None] | None = None
         self._unit: Promise[Unit] | None = None  # the result of `compile`
         self._wanted_by: set[object] = {None}  # the caller, and the links that need it
@@ -99,7 +101,7 @@ class Builder:
             def make(shared: Shared) -> Coroutine[Any, None, Unit]:
                 return compile_unit(self._workshop(job, shared, [unit], timeout), unit)
 
-            with self._in_flight.join((unit.key, timeout), make) as shared:
+            with self._in_flight.join((unit.key, timeout), job._demand, make) as shared:
                 compiled: Unit = await shared.follow(functools.partial(self._hear, job))
             result.resolve(compiled)
             return Outcome(log=compiled.log, cached=compiled.cached)
@@ -115,6 +117,8 @@ class Builder:
 
         async def work(job: Job) -> Outcome:
             compiled = []
+            for unit in needed:
+                job._demand.pass_to(unit._demand)
             try:
                 for unit in needed:
                     if unit._unit is None:
@@ -127,6 +131,10 @@ class Builder:
             return replace(outcome, cached=outcome.cached and all(u.cached for u in compiled))
 
         return self._start(Job(listener), work)
+
+    def want(self, job: Job, kernels: Sequence[str]) -> None:
+        """Somebody waits for these kernels, so they are built before the others."""
+        self._steps.submit(functools.partial(job._demand.add, kernels))
 
     def close(self) -> None:
         """Cancels every job, and returns once no `load` is running or will run."""
@@ -161,7 +169,9 @@ class Builder:
     def _workshop(self, job: Job, shared: Shared, units: list[Unit], timeout: float) -> Workshop:
         started = functools.partial(shared.publish, _STARTED)
         cacheable = all(unit.bundle.complete for unit in units)
-        return Workshop(self._target, self._cache, timeout, job._context, started, cacheable)
+        return Workshop(
+            self._target, self._cache, timeout, job._context, started, shared.demand, cacheable
+        )
 
     async def _program(
         self, job: Job, units: list[Unit], settings: Settings, *, link: bool
@@ -175,7 +185,8 @@ class Builder:
             shop = self._workshop(job, shared, units, settings.timeout)
             return Assembly(shop, recipe, settings.split, self._steps, self._load, deliver).run()
 
-        with self._in_flight.join((recipe.key, settings.split, settings.timeout), make) as shared:
+        key = (recipe.key, settings.split, settings.timeout)
+        with self._in_flight.join(key, job._demand, make) as shared:
             outcome: Outcome = await shared.follow(functools.partial(self._hear, job))
         return outcome
 

@@ -166,13 +166,19 @@ class Threads:
 class Flow(Promise[T]):
     """Runs a coroutine. Cancelling it cancels what it awaits, now and from then on."""
 
-    def __init__(self, threads: Threads, coroutine: Coroutine[Any, None, T]) -> None:
+    def __init__(
+        self, threads: Threads, coroutine: Coroutine[Any, None, T], *, eager: bool = False
+    ) -> None:
+        """An `eager` flow runs on the calling thread until it first has to wait."""
         super().__init__()
         self._threads = threads
         self._coroutine = coroutine
         self._awaited: Promise[Any] | None = None
         self._cancelled = False
-        threads.submit(self._step)
+        if eager:
+            self._step()
+        else:
+            threads.submit(self._step)
 
     def cancel(self) -> None:
         self._cancelled = True

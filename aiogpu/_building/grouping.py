@@ -6,6 +6,8 @@ from itertools import pairwise
 _KERNELS_PER_CPU_PROGRAM = 4
 # A GPU driver's cost is mostly per kernel. Small programs let the workers finish together.
 _PROGRAMS_PER_GPU_WORKER = 3
+# A program of up to this many kernels is ready about as soon as an excerpt of it would be.
+FEW_KERNELS = 8
 
 
 def group(units: int, split: bool | None, kind: str, workers: int) -> list[list[int]]:

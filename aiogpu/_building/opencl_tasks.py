@@ -12,7 +12,7 @@ from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.opencl.compiler import RefusedError
 from aiogpu._backends.opencl.from_source import compiler_for
 from aiogpu._building.bundle import Bundle, unpack_bundles, wrong_language
-from aiogpu._building.grouping import group
+from aiogpu._building.grouping import FEW_KERNELS, group
 from aiogpu._building.keys import digest
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes
@@ -20,6 +20,7 @@ from aiogpu._building.staging import restore_places, staged
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error, read_log
 from aiogpu._languages.opencl import Plan, Unit, leave_out, split
+from aiogpu._languages.opencl.hiding import FORBID_VARIABLES, hide_kernels
 from aiogpu._languages.opencl.usage import mark_unused
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import guess_language, strip_comments
@@ -72,30 +73,31 @@ class OpenCLTasks:
             rows.append((indices, [name for unit in units for name in unit.names], code))
             parts.append(units)
         gaps = (b"" if how is False else array("I", plan.gaps(each)).tobytes() for each in parts)
-        return Message({"groups": rows, "uses_globals": plan.uses_globals}, tuple(gaps))
+        extra = sorted(set(plan.names).difference(*(unit.names for unit in plan.units)))
+        fields = {"groups": rows, "extra": extra, "uses_globals": plan.uses_globals}
+        return Message(fields, tuple(gaps))
 
     def build(self, request: Message) -> Message:
         (bundle,), gaps = unpack_bundles(request)
         types, text = (leave_out(bundle.main.text, array("I", each)) for each in gaps)
-        compiler, shared = self._compiler, request.fields["uses_globals"]
-        with staged(bundle) as stage, _explained(bundle):
-            options = (*bundle.options, *stage.search_options)
+        return self._build(bundle, text, types, request.fields["uses_globals"])
 
-            def probe(extra: str) -> Any:
-                return compiler.build(stage.source(types) + extra, options)
-
-            program = compiler.build(stage.source(text), options)
-            log = restore_places(compiler.log(program), bundle)
-            signatures = self._signatures(program, None, bundle, types, probe, shared)
-            signatures = _with_usage(signatures, bundle, text)
-            return self._reply(program, signatures, bundle.options, log)
+    def excerpt(self, request: Message) -> Message:
+        """A part with the kernels in `only`, and as few others as can be."""
+        (bundle,), _ = unpack_bundles(request)
+        plan, only = _plan(bundle), set(request.fields["only"])
+        text = plan.render(unit for unit in plan.units if only.intersection(unit.names))
+        return self._build(
+            bundle, text, plan.render(()), False, only if request.fields["hide"] else None
+        )
 
     def compile(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
         with _explained(bundle):
             program = self._compile(bundle)
             log = restore_places(self._compiler.log(program), bundle)
-            return Message({}, (self._compiler.object_binary(program), to_bytes(log)))
+            binary = self._compiler.object_binary(program)
+            return Message({"kernels": _plan(bundle).names}, (binary, to_bytes(log)))
 
     def link(self, request: Message) -> Message:
         bundles, binaries = unpack_bundles(request)
@@ -114,6 +116,11 @@ class OpenCLTasks:
             names = ", ".join(dict.fromkeys(bundle.main.name for bundle in bundles))
             headline = f"{names} did not link"
             raise build_error(log, texts, bundles[0].main.name, headline=headline) from None
+        shared = any(_plan(bundle).uses_globals for bundle in bundles)
+        if only := request.fields.get("only"):
+            head, shared = self._hide_others(program, set(only), bundles), False
+            objects = [self._compile(bundle, head=head) for bundle in bundles]
+            program = compiler.link(objects, options)
 
         def probe(index: int, extra: str) -> Any:
             others = objects[:index] + objects[index + 1 :]
@@ -121,7 +128,6 @@ class OpenCLTasks:
 
         # Two units may give one name to different types, so each is asked of its own kernels.
         owners = {name: _owner(name, bundles) for name in compiler.kernel_names(program)}
-        shared = any(_plan(bundle).uses_globals for bundle in bundles)
         signatures: list[Signature] = []
         for index in sorted(set(owners.values())):
             own, bundle = {name for name in owners if owners[name] == index}, bundles[index]
@@ -131,9 +137,38 @@ class OpenCLTasks:
         log = f"{request.fields['log']}\n{compiler.log(program)}".strip()
         return self._reply(program, signatures, (), log)
 
-    def _compile(self, bundle: Bundle, extra: str = "") -> Any:
+    def _build(
+        self, bundle: Bundle, text: str, types: str, shared: bool, only: set[str] | None = None
+    ) -> Message:
+        compiler = self._compiler
+        with staged(bundle) as stage, _explained(bundle):
+            options = (*bundle.options, *stage.search_options)
+
+            def probe(extra: str) -> Any:
+                return compiler.build(stage.source(types) + extra, options)
+
+            program = compiler.build(stage.source(text), options)
+            if only and (head := self._hide_others(program, only, [bundle])):
+                program = compiler.build(head + stage.source(text), options)
+            log = restore_places(compiler.log(program), bundle)
+            signatures = self._signatures(program, None, bundle, types, probe, shared)
+            signatures = _with_usage(signatures, bundle, text)
+            return self._reply(program, signatures, bundle.options, log)
+
+    def _hide_others(self, program: Any, only: set[str], bundles: list[Bundle]) -> str:
+        """What to put ahead of the source. Only the driver knows which kernels it really has."""
+        names = set(self._compiler.kernel_names(program))
+        plans = [_plan(bundle) for bundle in bundles]
+        whole = all(len(plan.units) == 1 for plan in plans)
+        if only.isdisjoint(names) or (whole and len(names) <= FEW_KERNELS):
+            raise BuildError("an excerpt would save no time")
+        texts = (text for bundle in bundles for text in bundle.texts().values())
+        guard = FORBID_VARIABLES if any(plan.uses_globals for plan in plans) else ""
+        return guard + hide_kernels(sorted(names - only), texts)
+
+    def _compile(self, bundle: Bundle, extra: str = "", head: str = "") -> Any:
         with staged(bundle) as stage:
-            source = stage.source(bundle.main.text) + extra
+            source = head + stage.source(bundle.main.text) + extra
             return self._compiler.compile(source, (*bundle.options, *stage.search_options))
 
     def _signatures(

@@ -7,9 +7,11 @@ supervisor, starts workers and kills those that are out of time.
 
 import atexit
 import contextlib
+import functools
 import heapq
 import itertools
 import math
+import operator
 import os
 import threading
 import time
@@ -33,6 +35,7 @@ GRACE_SECONDS = 0.5
 STARTS_AT_ONCE = 4
 _MAX_WORKERS = 16  # each holds a context's worth of GPU memory
 _MAX_ATTEMPTS = 3
+_URGENT = -1  # a turn ahead of all others
 
 
 class WorkerLostError(Exception):
@@ -54,6 +57,10 @@ class _Request:
     started: Callable[[], None] = field(compare=False)
     reply: Promise[Message] = field(compare=False, default_factory=Promise)
     attempts: int = field(compare=False, default=0)
+
+    @property
+    def urgent(self) -> bool:
+        return self.turn[0] == _URGENT
 
 
 @dataclass(eq=False)
@@ -82,6 +89,9 @@ class _Lane:
 
     def add(self, request: _Request) -> None:
         heapq.heappush(self.waiting, request)
+        self.call_idle()
+
+    def call_idle(self) -> None:
         # The one that worked last, so that a trickle of builds does not keep them all alive.
         if self.idle:
             self.idle.pop().call.notify()
@@ -118,10 +128,12 @@ class Pool:
         timeout: float,
         started: Callable[[], None] = lambda: None,
         rank: int = 0,
+        urgent: Promise[None] | None = None,
     ) -> Promise[Message]:
         """The reply, or the worker's `Error`, or `WorkerLostError`. Cancel it to withdraw.
 
         `rank` counts a build's requests, so that a small build need not wait for all of a big one.
+        Once `urgent` is resolved, the request goes ahead of all that are not.
         """
         with self._lock:
             lane = self._lane(target)
@@ -129,6 +141,8 @@ class Pool:
                 (lane.served + rank, next(self._sequence)), message, timeout, started
             )
             lane.add(request)
+            if urgent is not None:
+                urgent.when_done(functools.partial(self._promote, lane, request.turn))
         request.reply.when_done(self._wake)
         return request.reply
 
@@ -194,6 +208,25 @@ class Pool:
         with self._lock:
             self._change.notify_all()
 
+    def _promote(self, lane: _Lane, turn: tuple[int, int]) -> None:
+        with self._lock:
+            for request in lane.waiting:
+                if request.turn == turn:
+                    request.turn = (_URGENT, turn[1])
+            heapq.heapify(lane.waiting)
+            self._change.notify_all()
+
+    def _places(self, lane: _Lane, now: float) -> tuple[int, int]:
+        """How many workers have work, and how many may."""
+        busy = [(w.request, w.since) for w in lane.workers if w.request and not w.leaving]
+        slow = sum(now >= since + SLOW_SECONDS for _, since in busy)
+        places = self.size + min(slow, 2)
+        # Urgent work does not wait for workers that are all busy with what nobody waits for.
+        spare = len(busy) >= places and not any(request.urgent for request, _ in busy)
+        if spare and lane.waiting and lane.waiting[0].urgent:
+            return len(busy), len(busy) + 1
+        return len(busy), places
+
     def _dismiss(self, worker: _Worker) -> None:
         worker.leaving = True
         worker.process.kill()
@@ -235,13 +268,14 @@ class Pool:
 
     def _grow(self, lane: _Lane, now: float) -> None:
         staying = [worker for worker in lane.workers if not worker.leaving]
-        busy = [worker for worker in staying if worker.request is not None]
-        slow = sum(now >= worker.since + SLOW_SECONDS for worker in busy)
-        wanted = max(len(busy) + len(lane.waiting), lane.expected)
+        busy, places = self._places(lane, now)
+        wanted = max(busy + len(lane.waiting), lane.expected)
         lane.expected = 0
+        if lane.waiting and busy < places:
+            lane.call_idle()  # it may have found no place when the request came
         if staying and now < lane.full_until:
             return
-        missing = min(wanted, self.size + min(slow, 2)) - len(staying)
+        missing = min(wanted, places) - len(staying)
         for _ in range(min(missing, STARTS_AT_ONCE - sum(not w.ready for w in staying))):
             if len(self._workers()) >= self._capacity:
                 self._make_room(lane)
@@ -315,7 +349,7 @@ class Pool:
             until = time.monotonic() + IDLE_SECONDS
             while not worker.leaving:
                 now = time.monotonic()
-                while lane.waiting:
+                while lane.waiting and operator.lt(*self._places(lane, now)):
                     request = heapq.heappop(lane.waiting)
                     if not request.reply.done:
                         lane.served += 1

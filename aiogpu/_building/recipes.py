@@ -1,8 +1,10 @@
 """What to ask the workers for, for each kind of program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._building.bundle import Bundle, pack_bundles
 from aiogpu._building.failures import merge_logs
 from aiogpu._building.grouping import group
@@ -26,6 +28,7 @@ class Unit:
     binary: bytes = b""  # an OpenCL object
     log: str = ""
     cached: bool = True
+    kernels: tuple[str, ...] = ()  # of an OpenCL object, as far as its text tells
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Piece:
     units: tuple[int, ...]  # which of the pieces of a full split it stands for
     names: tuple[str, ...]  # the kernels that it is expected to hold
     request: Message
+    extra: tuple[str, ...] = ()  # kernels that come with it, as from a header or a linked unit
 
 
 class Recipe(Protocol):
@@ -43,6 +47,9 @@ class Recipe(Protocol):
     key: str  # covers everything but how it is split
 
     async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]: ...
+
+    def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
+        """The request for a part with just these kernels of the piece, if there can be one."""
 
 
 def identify(bundle: Bundle, device: str) -> Unit:
@@ -61,14 +68,15 @@ async def compile_unit(shop: Workshop, unit: Unit) -> Unit:
         reply = await shop.compile(pack_bundles([unit.bundle], do="compile"), name)
         shop.put(key, reply)
         found = _unpack_output(reply)
-    return replace(unit, binary=found[0], log=found[1], cached=not shop.compiled)
+    binary, log, kernels = found
+    return replace(unit, binary=binary, log=log, cached=not shop.compiled, kernels=kernels)
 
 
-def _unpack_output(message: Message) -> tuple[bytes, str]:
+def _unpack_output(message: Message) -> tuple[bytes, str, tuple[str, ...]]:
     try:
         binary, log = message.blobs
-        return binary, to_text(log)
-    except ValueError as error:
+        return binary, to_text(log), tuple(message.fields.get("kernels", ()))
+    except (TypeError, ValueError) as error:
         raise MalformedError("not a compiler's output") from error
 
 
@@ -107,9 +115,16 @@ class _OpenCLSource:
                 tuple(units),
                 tuple(names),
                 pack_bundles([unit.bundle], bare, own, do="build", uses_globals=shared),
+                tuple(reply.fields["extra"]) if 0 in units else (),
             )
             for (units, names, fingerprint), own in zip(reply.fields["groups"], gaps, strict=True)
         ]
+
+    def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
+        hide = quirks_of(shop.target.driver).hides_kernels
+        if len(piece.units) == 1 and not hide:
+            return None
+        return pack_bundles([self._unit.bundle], do="excerpt", only=names, hide=hide)
 
 
 class _OpenCLLink:
@@ -126,7 +141,13 @@ class _OpenCLLink:
             options=self._options,
             log=merge_logs(unit.log for unit in self._units),
         )
-        return [Piece(digest("part", self.key), (0,), (), request)]
+        kernels = tuple(name for unit in self._units for name in unit.kernels)
+        return [Piece(digest("part", self.key), (0,), (), request, kernels)]
+
+    def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
+        if not quirks_of(shop.target.driver).hides_kernels:
+            return None
+        return Message({**piece.request.fields, "only": names}, piece.request.blobs)
 
 
 class _Shader:
@@ -147,12 +168,15 @@ class _Shader:
         signatures = module.part.signatures
         pieces = []
         for units in group(len(signatures), split, shop.target.kind, shared_pool().size):
-            part = replace(module.part, signatures=tuple(signatures[i] for i in units))
-            request = pack_built(replace(module, part=part))
-            request.fields["do"] = "precompile"
-            names = tuple(signature.name for signature in part.signatures)
+            names = tuple(signatures[i].name for i in units)
+            request = _pipelines(module, names)
             pieces.append(Piece(digest("part", self.key, names), tuple(units), names, request))
         return pieces
+
+    def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
+        if self._module is None or set(names).isdisjoint(piece.names):
+            return None
+        return _pipelines(self._module, names)
 
     async def _read(self, shop: Workshop) -> Built:
         spirv, log = self._bundles[0].main.data, ""
@@ -163,6 +187,14 @@ class _Shader:
                 reply = await shop.compile(request, self.name)
                 shop.put(self._spirv_key, reply)
                 found = _unpack_output(reply)
-            spirv, log = found
+            spirv, log, _ = found
         fields = {"do": "reflect", "name": self.name, "constants": self._constants, "log": log}
         return unpack_built(await shop.read(Message(fields, (spirv,)), self.name))
+
+
+def _pipelines(module: Built, names: Sequence[str]) -> Message:
+    wanted = set(names)
+    signatures = tuple(each for each in module.part.signatures if each.name in wanted)
+    request = pack_built(replace(module, part=replace(module.part, signatures=signatures)))
+    request.fields["do"] = "precompile"
+    return request

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from aiogpu._building.demand import Demand
 from aiogpu._building.flows import Flow, Promise, Threads
 
 # An event and the promise of the next, or None at the end.
@@ -18,6 +19,7 @@ class Shared:
 
     def __init__(self) -> None:
         self.followers = 0
+        self.demand = Demand()  # of all followers
         self._first: Link = Promise()
         self._last = self._first
         self._lock = threading.Lock()
@@ -47,15 +49,18 @@ class InFlight:
 
     @contextmanager
     def join(
-        self, key: Hashable, work: Callable[[Shared], Coroutine[Any, None, Any]]
+        self, key: Hashable, demand: Demand, work: Callable[[Shared], Coroutine[Any, None, Any]]
     ) -> Iterator[Shared]:
         """The work for `key`, started if need be. It is cancelled when its last follower leaves."""
         with self._lock:
             shared = self._work.get(key)
             if shared is None or shared.result.done:
                 shared = self._work[key] = Shared()
+                demand.pass_to(shared.demand)  # before the work can ask for it
                 shared.result = Flow(self._threads, work(shared))
                 shared.result.when_done(shared.end)
+            else:
+                demand.pass_to(shared.demand)
             shared.followers += 1
         try:
             yield shared

@@ -126,7 +126,7 @@ class Device:
             isinstance(module, Module) and module._build.engine is engine for module in modules
         ):
             raise ArgumentError("`link` takes one or more modules from this device's `compile`")
-        settings = sources.make_settings(constants, options, False, timeout)
+        settings = sources.make_settings(constants, options, None, timeout)
         units = [module._build for module in modules]
         for unit in units:
             if unit.status == "withdrawn":

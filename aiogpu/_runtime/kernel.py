@@ -80,6 +80,7 @@ class Kernel:
             return engine.run(op, data) or Task(engine, engine.queue(op, data, engine.lane(name)))
         if plan is None:
             build.check_name(name)
+            build.want(name)
         size, local = shape_of(size, local)
         count, keys = len(args), tuple(named)
 

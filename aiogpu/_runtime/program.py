@@ -42,6 +42,7 @@ class Build:
         self.links: list[weakref.ref[Build]] = []  # that it is a unit of
         self._deferred: dict[str, deque[tuple[Command, Call]]] = {}
         self._unshared: dict[Command, None] = {}  # deferred, and not entered on the variables
+        self._wanted: dict[str, None] = {}  # and not yet passed on to the builder
         self._failures: dict[int, Failure] = {}
         self._globals = Span(Memory(1, FILLED), 0, 1)
         self._context = copy_context()
@@ -100,6 +101,14 @@ class Build:
     def plan_of(self, kernel: str) -> Plan:
         return self.loaded_plans[kernel]
 
+    def want(self, kernel: str | None) -> None:
+        """Has a kernel built before the others. Those of one turn of the loop go together."""
+        if kernel is None or self.outcome is not None or kernel in self.loaded_plans:
+            return
+        if not self._wanted:
+            self.engine.loop.from_thread(self._pass_on_wanted)
+        self._wanted[kernel] = None
+
     def defer(self, command: Command, call: Call) -> None:
         """Takes a held launch, and lets it go once its kernel is built or has failed."""
         self._deferred.setdefault(call.name, deque()).append((command, call))
@@ -110,6 +119,7 @@ class Build:
     async def wait(self, kernel: str | None = None) -> None:
         engine = self.engine
         engine.check_loop()
+        self.want(kernel)
         await anyio.lowlevel.checkpoint()
         while self._must_wait(kernel):
             await engine.wait_for(self.callbacks)
@@ -133,6 +143,11 @@ class Build:
             return False
         self._abort(WithdrawnError("this build was withdrawn; build it again"))
         return True
+
+    def _pass_on_wanted(self) -> None:
+        wanted, self._wanted = self._wanted, {}
+        if self.outcome is None:
+            self.engine.driver.builder.want(self.job, list(wanted))
 
     def _is_needed(self) -> bool:
         links = (link() for link in self.links)

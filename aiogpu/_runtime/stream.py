@@ -191,6 +191,7 @@ class _After:
             ended = build.outcome is not None or kernel in build.loaded_plans
             return ended, self._adopt(build.failure_of(error), build.engine) if error else None
 
+        build.want(kernel)
         build.needed += 1
         self._undo.append(lambda: setattr(build, "needed", build.needed - 1))
         self._watch(build.callbacks, state)

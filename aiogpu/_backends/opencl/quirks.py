@@ -22,6 +22,9 @@ class Quirks:
     fills_fail: bool = False
     # Its CPU device does not load the binaries that it gave, so programs are kept as source.
     cpu_refuses_binaries: bool = False
+    # Code for each kernel costs far more than reading the source, and its clang can be made to
+    # skip kernels. So one that is waited for is built early even where the source can't be split.
+    hides_kernels: bool = False
 
 
 _TABLE = {
@@ -33,6 +36,7 @@ _TABLE = {
         keeps_sub_buffers=True,
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
+    "Portable Computing Language": Quirks(hides_kernels=True),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 

@@ -46,7 +46,8 @@ class Plan:
         self, text: str, names: Iterable[str], reason: str, *, uses_globals: bool = False
     ) -> None:
         self._text = text
-        self.units: tuple[Unit, ...] = (Unit(0, tuple(names)),)
+        self.names = tuple(names)  # of all kernels that can be told, those of headers too
+        self.units: tuple[Unit, ...] = (Unit(0, self.names),)
         self.uses_globals = uses_globals
         self.reason = reason  # why it stays whole, if it must
 
@@ -90,7 +91,7 @@ def split(
     roots = {token for meaning in foreign for token in meaning.uses}
     for file in directives:
         roots.update(t for each in file if each.name != "define" for t in tokenize(each.rest))
-    return _SplitPlan(text, items, meanings, directives[0], macros, roots)
+    return _SplitPlan(text, names, items, meanings, directives[0], macros, roots)
 
 
 def read_items(
@@ -156,13 +157,14 @@ class _SplitPlan(Plan):
     def __init__(
         self,
         text: str,
+        names: Iterable[str],
         items: list[Item],
         meanings: list[Meaning],
         directives: list[Directive],
         macros: Macros,
         roots: set[str],
     ) -> None:
-        super().__init__(text, (), "")
+        super().__init__(text, names, "")
         self._items, self._meanings, self._directives = items, meanings, directives
         self._mentions = macros.mentions
         self._repeats = self._repeated_preambles()
