@@ -2,7 +2,8 @@
 
 In a faulty worker, a kernel or argument with one of these names sets off the fault:
 `fault_gate` waits until the test lets it go, `fault_hang` never returns, `fault_crash` is a
-segmentation fault, and `fault_noise` prints.
+segmentation fault, and `fault_noise` prints. `fault_late` is a gate too, but only where a kernel
+of that name gets its code.
 """
 
 import contextlib

@@ -34,6 +34,10 @@ def wrap(owner, name, describe):
     setattr(owner, name, faulty)
 
 
+def late(names):
+    return "fault_gate" if "fault_late" in str(names) else ""
+
+
 def main():
     pipes = runpy.run_path(os.environ["REAL_BOOT"])["prepare"]()
     from aiogpu._building import worker
@@ -46,11 +50,13 @@ def main():
 
             wrap(Compiler, "build", lambda _, source, options: source)
             wrap(Compiler, "compile", lambda _, source, options: source)
+            wrap(Compiler, "binary", lambda self, program, _: late(self.kernel_names(program)))
         else:
             from aiogpu._backends.vulkan import pipelines
             from aiogpu._building import shaders
 
             wrap(pipelines, "precompile", lambda _, part: repr(part.signatures))
+            wrap(pipelines, "precompile", lambda _, part: late(part.signatures))
             wrap(shaders, "check_unit", lambda unit, *_: unit.text)
         return real_open(target)
 

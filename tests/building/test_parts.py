@@ -1,11 +1,14 @@
 """What a worker does, and does not do, for one part of an OpenCL source."""
 
+import pytest
+
 from aiogpu._backends.discovery import select
 from aiogpu._building import opencl_tasks
 from aiogpu._building.bundle import pack_bundles
 from aiogpu._building.records import unpack_built
 from aiogpu._building.request import Source
 from aiogpu._building.sources import read_bundle
+from aiogpu._errors import BuildError
 
 SOURCE = """typedef struct { char c; int i; } Pair;
 kernel void first(global int *y) { *y = 1; }
@@ -26,3 +29,27 @@ def test_a_part_is_not_split_again_and_its_kernel_is_compiled_once(monkeypatch):
         (False, True),
         (False, False),
     ]
+
+
+MANY = "enum { WHOLE = __COUNTER__ };\n" + "".join(
+    f"kernel void k{n}(global int *y) {{ *y = {n}; }}\n" for n in range(9)
+)
+
+
+def excerpt(text, name, options=()):
+    target = select("opencl")._target
+    if "Portable Computing Language" not in target.driver:
+        pytest.skip("only PoCL is made to skip kernels")
+    bundles = [read_bundle(Source(text, options=options), "opencl")]
+    reply = opencl_tasks.OpenCLTasks(target).excerpt(pack_bundles(bundles, only=[name], hide=True))
+    return {signature.name for signature in unpack_built(reply).part.signatures}
+
+
+def test_an_excerpt_keeps_the_kernels_that_are_called_or_asked_about():
+    text = MANY + "#ifndef k2\nkernel void outer(global int *y) { k1(y); }\n#endif\n"
+    assert excerpt(text, "outer", ("-Werror",)) == {"outer", "k1", "k2"}
+
+
+def test_kernels_that_share_a_variable_get_no_excerpt():
+    with pytest.raises(BuildError, match="may share variables"):
+        excerpt(f"global int total;\n{MANY}", "k0", ("-cl-std=CL2.0",))

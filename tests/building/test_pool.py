@@ -11,6 +11,7 @@ import pytest
 from aiogpu._backends.discovery import select
 from aiogpu._building import pool as pool_module
 from aiogpu._building.bundle import Bundle, File, pack_bundles
+from aiogpu._building.flows import Promise
 from aiogpu._building.grouping import group
 from aiogpu._building.pool import WorkerLostError, machine_size, shared_pool
 from aiogpu._errors import BuildError
@@ -54,6 +55,22 @@ def test_workers_come_on_demand_and_go_when_idle(ask, gate, monkeypatch):
     eventually(lambda: set(threading.enumerate()) <= before)
     assert not alive(held.worker)
     assert not os.path.exists(held.scratch)
+
+
+def test_urgent_work_gets_a_spare_worker_that_other_work_does_not(ask, gate, monkeypatch):
+    monkeypatch.setattr(pool_module, "SLOW_SECONDS", 1000)
+    first = ask("fault_gate")
+    held = gate.wait()
+    second = ask("fault_gate")
+    for _ in range(2):
+        reply = ask(urgent=(urgent := Promise()))
+        urgent.resolve(None)
+        wait(reply)
+    assert shared_pool().pids(busy=True) == [held.worker]
+    held.release()
+    gate.wait().release()
+    wait(first)
+    wait(second)
 
 
 def test_waiting_for_a_worker_is_not_timed(ask, gate, monkeypatch):
