@@ -20,19 +20,26 @@ SPLICE = re.compile(r"\\[ \t]*+\n")
 
 _COMMENT_OR_LITERAL = re.compile(f"{COMMENT}|{LITERAL}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le",
-              "utf_32_be", "latin_1"]  # fmt: skip
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "latin_1"]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 def decode(data: bytes) -> str:
     """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
     check_source_size(len(data))
-    # Code looks like noise to a judge of prose, so no reading is too noisy: the best one counts.
-    # A comment that mentions an encoding is no declaration.
-    readings = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    return normalise(str(readings[0]))
+    reading = from_bytes(
+        data,
+        # Any two letters pass for a Chinese one, but code in UTF-16 is full of zeros.
+        cp_isolation=_ENCODINGS + _UNMARKED * (32 * data.count(0) > len(data)),
+        # Code is noise to a judge of prose, and is in no language.
+        threshold=math.inf,
+        language_threshold=math.inf,
+        preemptive_behaviour=False,  # a comment that mentions an encoding is no declaration
+    )[0]
+    if reading.encoding == "latin_1" and _CONTROL.search(str(reading)):  # which takes any bytes
+        raise BuildError("the source is not text: it holds binary data")
+    return normalise(str(reading))
 
 
 def normalise(text: str) -> str:

@@ -26,8 +26,9 @@ def test_files_read_alike_however_they_were_saved(encoding, newline):
         "a+=b[i]*c[j]-(d&~e)|(f<<2); // ½ ± µs ©\n" * 9,
         f"/*{'*' * 70}*/ // é\n",
         "// coding: utf-16, é\n",
+        "int a;\n// é\n",
     ],
-    ids=["short", "table", "operators", "banner", "declaration"],
+    ids=["short", "table", "operators", "banner", "declaration", "tiny"],
 )
 def test_code_that_is_nothing_like_prose(code, encoding, padding):
     assert decode((code + padding).encode(encoding)) == code + padding
@@ -42,8 +43,10 @@ def test_code_that_is_nothing_like_prose(code, encoding, padding):
         "// “quoted” … text\n".encode("cp1252"),
         "// 行列の積\n".encode("shift_jis"),
         "// Умножение\n".encode("cp1251"),
+        f"// {'计算每个像素的亮度' * 16}\n".encode("gbk"),
+        f"/*{'─' * 60}*/".encode("cp437"),
     ],
-    ids=["mixed", "mixed with a mark", "cp1252", "shift_jis", "cp1251"],
+    ids=["mixed", "mixed with a mark", "cp1252", "shift_jis", "cp1251", "gbk", "cp437"],
 )
 def test_comments_in_other_encodings_leave_the_code_alone(comment, padding):
     code = "kernel void twice(global float *y) {\n    y[get_global_id(0)] *= 2;\n}"
@@ -62,6 +65,7 @@ def test_joined_files_lose_every_mark():
         b"kernel void k() {}\0",
         b"kernel void k() {}\n\0",
         b"\xff\xfea\0b",
+        bytes(range(1, 256)),
     ],
 )
 def test_binary_data_is_refused(data):
