@@ -67,7 +67,7 @@ def read_bundle(source: Source, backend: str) -> Bundle:
         files,
         options.defines,
         options.rest,
-        tuple(folders),
+        tuple(folders if walk.complete else folders + extra),
         walk.complete,
         source.language is None,
         tuple(walk.paths.items()),

@@ -42,6 +42,12 @@ def test_a_file_without_a_known_suffix_is_judged_by_its_contents(run):
     assert out.count(SIGNATURE) == 2
 
 
+def test_the_headers_of_pyopencl_are_found(run):
+    Path("z.cl").write_text("#include <pyopencl-complex.h>\nkernel void z(global cfloat_t *y) {}")
+    status, out, _ = run("build", "z.cl")
+    assert status == 0 and "z(cfloat_t *y)" in out
+
+
 def test_options_reach_the_build(run):
     Path("my headers").mkdir()
     Path("my headers/type.h").write_text("#if WIDE\n#define VALUE KIND\n#endif\n")

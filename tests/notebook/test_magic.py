@@ -40,6 +40,13 @@ def test_headers_beside_the_notebook_are_found(notebook, backend):
     assert result(notebook, f"mine.{KERNEL[backend]}") == 12
 
 
+@pytest.mark.parametrize("backend", ["opencl"], indirect=True)
+def test_the_headers_of_pyopencl_are_found(notebook):
+    source = SOURCES["opencl"].replace("VALUE", "cfloat_imag(cfloat_new(3, 4))")
+    notebook.ok(f"%%aiogpu mine\n#include <pyopencl-complex.h>\n{source}")
+    assert result(notebook, "mine.put") == 4
+
+
 @pytest.mark.parametrize("above", ["", "\n\n"])
 def test_an_error_fails_the_cell_at_its_own_line(notebook, backend, above):
     notebook.ok("mine = 'as before'")
