@@ -2,7 +2,6 @@
 
 import functools
 import re
-import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,7 +24,6 @@ from aiogpu._languages.opencl.usage import mark_unused
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import guess_language, strip_comments
 
-_INVISIBLE = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000]")  # as copied from web pages
 _UNDEFINED = re.compile(r"undefined reference to '(\w+)'")
 
 
@@ -43,14 +41,8 @@ def _explained(bundle: Bundle) -> Iterator[None]:
         language = guess_language(bundle.main.text) if bundle.guessed else None
         if language not in (None, "opencl"):
             raise UnsupportedError(wrong_language(str(language), "opencl")) from None
-        error = build_error(restore_places(refusal.log, bundle), bundle.texts(), bundle.main.name)
-        for each in error.diagnostics:
-            if each.severity == "error" and (found := _INVISIBLE.search(each.source_line or "")):
-                name = unicodedata.name(found[0]).lower()
-                hint = f"note: line {each.line} holds a {name}; replace it with a plain space"
-                error = BuildError(f"{error}\n{hint}", error.log, error.diagnostics)
-                break
-        raise error from None
+        log = restore_places(refusal.log, bundle)
+        raise build_error(log, bundle.texts(), bundle.main.name) from None
 
 
 class OpenCLTasks:

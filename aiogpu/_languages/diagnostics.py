@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from aiogpu._errors import BuildError, Diagnostic
+from aiogpu._languages.characters import FOREIGN, foreign_character
 from aiogpu._languages.limits import MAX_DIAGNOSTICS
+from aiogpu._languages.text import blank_comments
 
 _SHOWN = 20  # diagnostics in a message; the rest are in `BuildError.diagnostics`
 _WIDTH = 200  # of a quoted source line
@@ -37,6 +39,7 @@ _ARROW = re.compile(rf" *+(?:-->|╭─+[\[ ]?) ?{_PLACE}\]?$")
 _LABEL = re.compile(r" *+[|│] *+[\^─┬]++[-~]*+ (.+)")
 _CARET = re.compile(r"[ \t~|]*+\^[ \t~^]*+$")
 _TOKEN = re.compile(r"(?:undefined identifier )?'([^']+)'(?: :|\.$)")
+_HALF_CHARACTER = "'\ufffd' : "  # glslang quotes only the first byte of one
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 _UNRESOLVED = re.compile(
     r"(?:Unresolved extern (?:function|variable)|Cannot find symbol|[Uu]ndefined reference to"
@@ -77,6 +80,8 @@ def build_error(
         lines += map(format_diagnostic, shown)
         if len(found) > len(shown):
             lines.append(f"({len(found) - len(shown)} more in this error's diagnostics)")
+        if note := foreign_character(found, sources):
+            lines.append(note)
     elif log.strip():
         lines.append(log.strip()[-4000:])
     return BuildError("\n".join(lines), log, found)
@@ -168,7 +173,11 @@ def _place(item: Diagnostic, lines: list[str]) -> Diagnostic:
     if item.line is None or item.line > len(lines):
         return item
     line, column = lines[item.line - 1], item.column
-    if column is not None and not line.isascii():  # compilers count bytes
+    if item.message.startswith(_HALF_CHARACTER):
+        item = replace(item, message=item.message.removeprefix(_HALF_CHARACTER))
+        foreign = FOREIGN.search(blank_comments(line))
+        column = foreign.start() + 1 if foreign else None
+    elif column is not None and not line.isascii():  # compilers count bytes
         before = line[:column].encode(errors="replace")[: column - 1]
         column = len(before.decode(errors="ignore")) + 1
     elif column is None and (token := _TOKEN.match(item.message)):

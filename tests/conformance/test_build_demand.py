@@ -125,5 +125,5 @@ async def test_a_wanted_kernel_that_fails_or_is_missing_says_so(opencl_gpu, valu
     program = opencl_gpu.build(several("opencl", values | {"last": "undeclared"}))
     with pytest.raises(aiogpu.BuildError, match="undeclared"):
         await program.last
-    with pytest.raises(aiogpu.Error, match="no kernel .misspelt."):
+    with pytest.raises(aiogpu.Error, match="no kernel 'misspelt'"):
         await opencl_gpu.build(several("opencl", values)).misspelt

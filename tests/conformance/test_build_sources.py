@@ -93,6 +93,55 @@ async def test_an_invisible_character_is_pointed_out(opencl_gpu):
     assert "line 2 holds a no-break space" in str(await error_of(opencl_gpu.build(source)))
 
 
+@pytest.mark.parametrize(
+    "language", ["opencl", "glsl", pytest.param("slang", marks=pytest.mark.needs("slangpy"))]
+)
+async def test_pasted_characters_are_named_in_every_language(opencl_gpu, vulkan_gpu, language):
+    gpu = opencl_gpu if language == "opencl" else vulkan_gpu
+
+    async def message(value, head=""):
+        source = store(gpu.backend, value, head=head)
+        if language == "slang":
+            source = several("vulkan", {"k": value}, head=head)
+        return str(await error_of(gpu.build(source)))
+
+    for value, head, note in [
+        ("1 +\u00a0missing", "", "a no-break space; replace it with a plain space"),
+        ("3 \u2212 1", "", "a minus sign; replace it with -"),
+        ("1\u200b", "", "a zero width space; delete it"),
+        ("\u2018a\u2019", "", "a left single quotation mark; replace it with '"),
+        ("V", "#define V 3 \u2013 1", "an en dash; replace it with -"),
+    ]:
+        text = await message(value, head)
+        assert text.endswith(f"holds {note}") and "\ufffd" not in text
+    assert "holds" not in await message("missing /* \u00a0\u2013 */")
+
+
+@pytest.mark.parametrize("linked", [False, True])
+async def test_the_headers_of_pyopencl_are_found(opencl_gpu, linked):
+    source = """#define PYOPENCL_DEFINE_CDOUBLE
+    #include <pyopencl-complex.h>
+    #include <pyopencl-bessel-y.cl>
+    #include "pyopencl-random123/philox.cl"
+    kernel void run(global double *y, cdouble_t z) {
+        philox4x32_ctr_t counter = {{0}};
+        philox4x32_key_t key = {{0}};
+        y[0] = cdouble_abs(z);
+        y[1] = bessel_j0(0);
+        y[2] = philox4x32(counter, key).v[0];
+    }"""
+    gpu, y = opencl_gpu, await opencl_gpu.zeros(3, "f8")
+    (gpu.link(gpu.compile(source)) if linked else gpu.build(source)).run(1, y, 3 + 4j)
+    np.testing.assert_allclose(await y.read(), [5, 1, 0x6627E8D5])
+
+
+async def test_a_header_of_ones_own_hides_that_of_pyopencl(opencl_gpu, tmp_path):
+    value = fresh()
+    (tmp_path / "pyopencl-complex.h").write_text(f"#define V {value}\n")
+    source = store("opencl", "V", head="#include <pyopencl-complex.h>")
+    assert await stored(opencl_gpu, opencl_gpu.build(source, include_dirs=[tmp_path])) == value
+
+
 async def test_a_missing_header_is_named(gpu):
     error = await error_of(gpu.build(store(gpu.backend, 1, head='#include "absent.h"')))
     assert "absent.h" in error.diagnostics[0].message

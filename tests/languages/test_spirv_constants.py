@@ -139,3 +139,14 @@ def test_sizes_that_come_to_nothing():
     with pytest.raises(ArgumentError, match="length is -64 with these constants"):
         read(code, {"N": -1})
     assert read(code, {"N": 2}).local_memory == {"main": 128}
+
+
+def test_a_size_of_nothing_names_the_constants_that_it_follows_from():
+    code = glsl(
+        """layout(constant_id = 0) const uint WIDTH = 2;
+        layout(constant_id = 1) const uint OTHER = 1;
+        layout(constant_id = 2) const uint PARTS = 4;
+        shared float a[WIDTH / PARTS]; void main() { a[0] = OTHER; }"""
+    )
+    with pytest.raises(BuildError, match=r"from WIDTH \(id 0\), PARTS \(id 2\): .* constants="):
+        read(code)

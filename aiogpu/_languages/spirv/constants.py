@@ -4,7 +4,7 @@ import operator
 import struct
 from collections.abc import Callable, Mapping
 
-from aiogpu._errors import ArgumentError, BuildError, Error
+from aiogpu._errors import ArgumentError, BuildError
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction, malformed
 from aiogpu._languages.spirv.grammar import Decoration, Op
@@ -125,10 +125,28 @@ class Constants:
             if value > 0:
                 return value
         problem = f"{what} is {'undefined' if value is None else value}"
-        error: Error = BuildError(f"{problem}; it must be at least 1.")
+        cure = ""
+        if sources := self._sources(id):
+            cure = f" It follows from {', '.join(sources)}: pass another value in constants=."
         if self.packed:
-            error = ArgumentError(f"{problem} with these constants; it must be at least 1.")
-        raise error
+            raise ArgumentError(f"{problem} with these constants; it must be at least 1.{cure}")
+        raise BuildError(f"{problem}; it must be at least 1.{cure}")
+
+    def _sources(self, id: int) -> list[str]:
+        """The constants that the caller can set, and that this one is made from."""
+        seen, pending = {id}, [id]
+        while pending:
+            constant = self._module.defined[pending.pop()]
+            if constant.op in (Op.SpecConstantOp, Op.SpecConstantComposite):
+                parts = (set(constant.ids()) & self._values.keys()) - seen
+                seen |= parts
+                pending += parts
+        names = {id: name for name, id in reversed(self._names().items())}
+        return [
+            f"{names[id]} (id {id})" if id in names else f"the constant with id {id}"
+            for id, items in sorted(self._settable.items())
+            if any(item.result in seen for item in items)
+        ]
 
     def _scalar_type(self, id: int) -> Instruction:
         type = self._module.type_of(id)
