@@ -4,6 +4,9 @@
 
 Every case gets new source. The drivers' own caches stay on. Each peer runs in a process of its
 own, so that it neither stalls the measured loop nor warms anything for us.
+
+On OpenCL it also times the first result from the last kernel of 150, from the call that builds
+them, with empty caches and no worker started.
 """
 
 import argparse
@@ -11,12 +14,14 @@ import asyncio
 import gc
 import json
 import multiprocessing
+import os
 import random
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -27,6 +32,7 @@ from aiogpu._building.pool import shared_pool
 from aiogpu._building.shaders import Unit, compile_shader, make_part
 
 ITEMS = 64
+MANY_STEPS = 3  # the kernels of a large source are short
 SECONDS_PER_KERNEL = 0.25  # on a GPU, kernels are sized to cost its compiler what real ones do
 Steps = list[tuple[int, int, int]]
 Peer = Callable[[list[Steps]], dict[str, float]]
@@ -51,6 +57,10 @@ def body(steps: Steps) -> str:
         lines.append(f"a = (a ^ (b >> {shift})) * {factor}u + x[(a + {term}u) % {ITEMS}u];")
         lines.append(f"if ((a & 4u) == 0u) b += a / (b | {term | 1}u); else b ^= x[b % {ITEMS}u];")
     return "\n    ".join([*lines, "y[i] = a ^ b;"])
+
+
+def inputs() -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 2**32, ITEMS, dtype="u4")
 
 
 def expected(steps: Steps, x: np.ndarray) -> np.ndarray:
@@ -124,6 +134,60 @@ def run_peer(target: Target, count: int, steps: int | None) -> tuple[int, dict[s
     return steps, peer(fresh_kernels(count, steps))
 
 
+def pyopencl_first_result(target: Target, kernels: list[Steps]) -> float:
+    cl = import_pyopencl()
+    platform, device = target.address
+    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+    queue, host, got = cl.CommandQueue(context), inputs(), np.empty(ITEMS, "u4")
+    x, y = (cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host) for _ in "xy")
+    source = opencl_source(kernels)
+    start = time.perf_counter()
+    program = cl.Program(context, source).build(cache_dir=False)
+    cl.Kernel(program, f"k{len(kernels) - 1}")(queue, (ITEMS,), None, x, y)
+    cl.enqueue_copy(queue, got, y)
+    seconds = time.perf_counter() - start
+    np.testing.assert_array_equal(got, expected(kernels[-1], host))
+    return seconds
+
+
+def our_first_result(selector: str, kernels: list[Steps]) -> tuple[float, float]:
+    """Seconds until the result, and until the whole program is built."""
+
+    async def run() -> tuple[float, float]:
+        async with aiogpu.open(selector) as gpu:
+            x, y = await gpu.array(inputs()), await gpu.zeros(ITEMS, "u4")
+            source = opencl_source(kernels)
+            start = time.perf_counter()
+            program = gpu.build(source)
+            program[f"k{len(kernels) - 1}"](ITEMS, x, y)
+            got = await y.read()
+            first = time.perf_counter() - start
+            await program
+            whole = time.perf_counter() - start
+        np.testing.assert_array_equal(got, expected(kernels[-1], inputs()))
+        return first, whole
+
+    return asyncio.run(run())
+
+
+async def cold(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it in a new process whose caches are empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("AIOGPU_CACHE_DIR", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH")
+        with (
+            patch.dict(os.environ, {name: os.path.join(folder, name) for name in names}),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor,
+        ):
+            return await asyncio.wrap_future(executor.submit(function, *arguments))
+
+
+async def first_result(selector: str, target: Target, count: int) -> dict[str, float]:
+    kernels = fresh_kernels(count, MANY_STEPS)
+    peer = await cold(pyopencl_first_result, target, kernels)
+    first, whole = await cold(our_first_result, selector, kernels)
+    return {"kernels": count, "seconds": first, "whole_seconds": whole, "peer_seconds": peer}
+
+
 async def timed(work: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, float]]:
     """The result, how long it took, and the most that a 1 ms heartbeat was late meanwhile."""
     worst = 0.0
@@ -154,7 +218,7 @@ async def build(gpu: aiogpu.Device, kernels: list[Steps], **options: Any) -> dic
         return [await each for each in [gpu.build(source, **options) for source in sources]]
 
     programs, figures = await timed(work)
-    host = np.random.default_rng(0).integers(0, 2**32, ITEMS, dtype="u4")
+    host = inputs()
     x, y = await gpu.array(host), await gpu.zeros(ITEMS, "u4")
     # A CPU driver compiles again at each first launch, which would take longer than the builds.
     for n in range(0, len(kernels), 1 if gpu.info.kind == "gpu" else 16):
@@ -197,6 +261,11 @@ def report(result: dict[str, Any]) -> None:
             f"  aiogpu, {name:20}{case['seconds']:8.3f} s {case['times_peer']:7.1f}x the peer,"
             f" worst stall {case['worst_stall_ms']:.1f} ms"
         )
+    if first := result.get("first_result"):
+        print(
+            "  first result from {kernels} kernels: {seconds:.2f} s, pyopencl {peer_seconds:.2f} s;"
+            " all built after {whole_seconds:.1f} s".format(**first)
+        )
 
 
 async def main() -> None:
@@ -205,6 +274,7 @@ async def main() -> None:
     parser.add_argument("--json", help="write the figures to this file")
     parser.add_argument("--kernels", type=int, default=32)
     parser.add_argument("--steps", type=int, help="how long each kernel is")
+    parser.add_argument("--many", type=int, default=150, help="kernels for the first result, or 0")
     arguments = parser.parse_args()
     backends = dict.fromkeys(info.backend for info in await aiogpu.devices())
     results = []
@@ -212,6 +282,8 @@ async def main() -> None:
         async with aiogpu.open(selector) as gpu:
             info = gpu.info
         results.append(await measure(info, arguments.kernels, arguments.steps))
+        if info.backend == "opencl" and arguments.many:
+            results[-1]["first_result"] = await first_result(selector, info._target, arguments.many)
         report(results[-1])
     if arguments.json:
         with open(arguments.json, "w") as file:

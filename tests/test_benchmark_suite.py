@@ -37,7 +37,8 @@ def test_varied_launches_and_requests_give_checked_results(selector, tmp_path):
 
 def test_the_build_benchmark_has_every_case(selector, tmp_path):
     saved = tmp_path / "builds.json"
-    run("benchmarks.builds", "--device", selector, "--kernels", 2, "--steps", 2, "--json", saved)
+    sizes = ("--kernels", 2, "--steps", 2, "--many", 2)
+    run("benchmarks.builds", "--device", selector, *sizes, "--json", saved)
     (result,) = json.loads(saved.read_text())
     assert {"cold", "workers_up", "cached"} <= set(result["cases"])
 
