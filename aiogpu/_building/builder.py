@@ -85,7 +85,7 @@ class Builder:
         bundle = snapshot(source, self._target.backend)
 
         async def work(job: Job) -> Outcome:
-            unit = identify(bundle(), self._device_key)
+            unit = identify(await bundle, self._device_key)
             return await self._program(job, [unit], settings, link=False)
 
         return self._start(Job(listener), work)
@@ -96,7 +96,7 @@ class Builder:
         bundle = snapshot(source, self._target.backend)
 
         async def work(job: Job) -> Outcome:
-            unit = identify(bundle(), self._device_key)
+            unit = identify(await bundle, self._device_key)
 
             def make(shared: Shared) -> Coroutine[Any, None, Unit]:
                 return compile_unit(self._workshop(job, shared, [unit], timeout), unit)

@@ -13,7 +13,7 @@ class Source:
 
     text: str | None = None
     data: bytes | None = None  # SPIR-V, or the bytes of a source file
-    path: str | None = None  # absolute; `snapshot` reads it into `data`
+    path: str | None = None  # absolute
     language: str | None = None  # "opencl", "glsl", "spirv" or "slang"; None to guess
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()  # absolute

@@ -4,8 +4,6 @@ import functools
 import importlib.util
 import os
 import re
-from collections.abc import Callable
-from dataclasses import replace
 
 from aiogpu._building.bundle import Bundle, File, wrong_language
 from aiogpu._building.flows import Promise
@@ -13,32 +11,26 @@ from aiogpu._building.includes import Walk, read_file, slices, text_of
 from aiogpu._building.options import read_options
 from aiogpu._building.request import Source
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
-from aiogpu._languages.text import SPIRV_MAGIC, guess_language, may_include
+from aiogpu._languages.text import SPIRV_MAGIC, guess_language
 
 _LANGUAGES = {"opencl": ("opencl",), "vulkan": ("glsl", "spirv", "slang")}
 _PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
 
 
-def snapshot(source: Source, backend: str) -> Callable[[], Bundle]:
-    """Reads all that comes from the disk now, as the caller may be about to change it.
-
-    The function that it returns does the rest on any thread, and raises what went wrong.
-    """
+def snapshot(source: Source, backend: str) -> Promise[Bundle]:
+    """Reads the source now, as the caller may be about to change it. An error waits its turn."""
     read: Promise[Bundle] = Promise()
     try:
-        if source.path is not None:
-            source = replace(source, data=read_file(source.path))
-        if not may_include(source.text or source.data or ""):
-            return functools.partial(read_bundle, source, backend)
         read.resolve(read_bundle(source, backend))
     except Exception as error:
         read.reject(error)
-    return read.result
+    return read
 
 
 def read_bundle(source: Source, backend: str) -> Bundle:
     options = read_options(source.options, source.defines, backend)
-    name, data = source.path or "<source>", source.data
+    name = source.path or "<source>"
+    data = source.data if source.path is None else read_file(source.path)
     if data is not None and _is_spirv(data, source):
         _check_language("spirv", backend)
         if options.defines:
@@ -96,7 +88,10 @@ def _guess(text: str, path: str | None, backend: str) -> str:
     if backend == "opencl":
         # OpenCL C may well have a `vec3`, so the code is judged only if it fails to compile.
         return guess_language("", path) or "opencl"
-    return next(filter(None, (guess_language(each, path) for each in slices(text))), "glsl")
+    # What tells is at the top or among the kernels, which come after any long tables.
+    first, *rest = slices(text)
+    guesses = (guess_language(each, path) for each in (first, *reversed(rest)))
+    return next(filter(None, guesses), "glsl")
 
 
 def _check_language(language: str, backend: str) -> None:

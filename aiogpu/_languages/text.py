@@ -28,10 +28,11 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 def decode(data: bytes) -> str:
     """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
     check_source_size(len(data))
+    head = data[:4096]
     reading = from_bytes(
         data,
         # Any two letters pass for a Chinese one, but code in UTF-16 is full of zeros.
-        cp_isolation=_ENCODINGS + _UNMARKED * (32 * data.count(0) > len(data)),
+        cp_isolation=_ENCODINGS + _UNMARKED * (32 * head.count(0) > len(head)),
         # Code is noise to a judge of prose, and is in no language.
         threshold=math.inf,
         language_threshold=math.inf,
@@ -123,28 +124,27 @@ _IMPORT = re.compile(
 )
 
 
-def may_include(content: str | bytes) -> bool:
-    """A quick look at a file as it was saved. False if `scan_includes` is sure to find nothing."""
-    signs = (*_WORDS, "\\", "\0")  # a word may be continued on the next line, or be in UTF-16
-    if isinstance(content, str):
-        return any(sign in content for sign in signs)
-    return any(sign.encode() in content for sign in signs)
-
-
 def scan_includes(text: str, language: str | None = None) -> Includes:
     """The names in `#include` and `__has_include`, and for Slang the files of imported modules."""
+    if language in ("opencl", "glsl") and not _may_have_directives(text):
+        return Includes((), True)
     joined = SPLICE.sub("", text) if "\\" in text else text
     if not any(word in joined for word in _WORDS):
         return Includes((), True)
     code = strip_comments(text)
     found = _INCLUDE.findall(code)
     names = [quoted or bracketed for _, _, quoted, bracketed, _ in found]
-    # What comes next on the search path is known only to the compiler.
-    certain = all(names) and not any((row[0] or row[1]).endswith("_next") for row in found)
+    # What comes next on the search path is known only to the compiler, which also embeds by itself.
+    certain = all(names) and not any(row[1] or row[0] in ("include_next", "embed") for row in found)
     modules = tuple(_IMPORT.findall(code)) if language in (None, "slang") else ()
     names += [name for module in modules for name in module_files(module)]
     computed = tuple(dict.fromkeys(row[4] for row in found if row[4]))
     return Includes(tuple(dict.fromkeys(filter(None, names))), certain, computed, modules)
+
+
+def _may_have_directives(text: str) -> bool:
+    # A search for one character is many times quicker than one for several.
+    return "#" in text or ("%" in text and "%:" in text) or ("?" in text and "??=" in text)
 
 
 def module_files(module: str) -> tuple[str, str]:

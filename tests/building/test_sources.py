@@ -4,7 +4,7 @@ import pytest
 
 from aiogpu._building.includes import slices
 from aiogpu._building.request import Source
-from aiogpu._building.sources import read_bundle, snapshot
+from aiogpu._building.sources import read_bundle
 from aiogpu._errors import ArgumentError, BuildError
 
 KERNEL = "kernel void k() {}\n"
@@ -104,4 +104,4 @@ def test_includes_nest_only_so_deep():
 def test_a_pipe_is_not_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe.cl")
     with pytest.raises(BuildError, match="not a file"):
-        snapshot(Source(path=str(tmp_path / "pipe.cl")), "opencl")()
+        read_bundle(Source(path=str(tmp_path / "pipe.cl")), "opencl")
