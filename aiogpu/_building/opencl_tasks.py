@@ -155,8 +155,12 @@ class OpenCLTasks:
         if only.isdisjoint(names) or (whole and len(names) <= FEW_KERNELS):
             raise BuildError("an excerpt would save no time")
         texts = (text for bundle in bundles for text in bundle.texts().values())
-        guard = FORBID_VARIABLES if any(plan.uses_globals for plan in plans) else ""
-        return guard + hide_kernels(sorted(names - only), texts)
+        head = hide_kernels(sorted(names - only), texts)
+        if not any(plan.uses_globals for plan in plans):
+            return head
+        if self._compiler.has_variables(program):  # an excerpt would have its own copies
+            raise BuildError("the kernels may share variables")
+        return FORBID_VARIABLES + head
 
     def _compile(self, bundle: Bundle, extra: str = "", head: str = "") -> Any:
         with staged(bundle) as stage:

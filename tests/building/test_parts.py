@@ -51,5 +51,7 @@ def test_an_excerpt_keeps_the_kernels_that_are_called_or_asked_about():
 
 
 def test_kernels_that_share_a_variable_get_no_excerpt():
+    text = f"global int total;\n{MANY}kernel void add(global int *y) {{ *y = total++; }}"
+    old = "Language 3." in select("opencl").driver  # later ones have variables, but no OpenCL C 2.0
     with pytest.raises(BuildError, match="may share variables"):
-        excerpt(f"global int total;\n{MANY}", "k0", ("-cl-std=CL2.0",))
+        excerpt(text, "add", ("-cl-std=CL2.0",) * old)

@@ -85,7 +85,9 @@ async def test_the_part_that_is_wanted_passes_the_others(gpu, gate):
     with anyio.fail_after(PATIENCE):
         assert await stored(gpu, program, "last") == values["last"]
     assert list(program.kernels) == ["last"]
-    assert program.withdraw()
+    for _ in range(4):
+        (await reached(gate)).release()
+    await program
 
 
 @pytest.mark.parametrize("form", ["one macro", "header", "unreadable", "linked"])

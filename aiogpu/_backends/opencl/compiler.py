@@ -19,6 +19,7 @@ from aiogpu._languages.opencl import padding
 from aiogpu._languages.signature import Signature
 
 _ARG_INFO = "-cl-kernel-arg-info"
+_VARIABLES_SIZE = 0x1185  # CL_PROGRAM_BUILD_GLOBAL_VARIABLE_TOTAL_SIZE
 # What NVIDIA and Intel say of every program, however sound.
 _CHATTER = re.compile(
     r"^(?:.*Function \S+ is a kernel, so overriding noinline attribute.*"
@@ -120,6 +121,13 @@ class Compiler:
 
     def kernel_names(self, program: Any) -> list[str]:
         return [kernel.function_name for kernel in self._kernels(program)]
+
+    def has_variables(self, program: Any) -> bool:
+        """Whether it has program-scope variables, or the driver can't tell."""
+        try:
+            return bool(program.get_build_info(self._device, _VARIABLES_SIZE))
+        except self._cl.Error:
+            return True
 
     def signatures(
         self,

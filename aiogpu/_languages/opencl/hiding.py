@@ -11,10 +11,9 @@ from aiogpu._languages.text import strip_comments
 _CALLED = re.compile(r"(?:[;{}):]|\belse|\bdo)\s*+(\w++)\s*+\(")
 _CONDITION = re.compile(r"^[ \t]*+#[ \t]*+(?:if|elif).*+", re.M)
 
-# Two programs would each have their own copy of such a variable.
+# For the languages in which PoCL 3 takes program-scope variables, as it does not report them.
 FORBID_VARIABLES = """\
-#if __OPENCL_C_VERSION__ == 200 || defined __OPENCL_CPP_VERSION__ \\
-    || defined __opencl_c_program_scope_global_variables
+#if __OPENCL_C_VERSION__ == 200 || defined __OPENCL_CPP_VERSION__
 #error the kernels may share variables
 #endif
 """
