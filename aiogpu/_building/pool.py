@@ -137,11 +137,10 @@ class Pool:
         """
         with self._lock:
             lane = self._lane(target)
-            request = _Request(
-                (lane.served + rank, next(self._sequence)), message, timeout, started
-            )
+            turn = _URGENT if urgent is not None and urgent.done else lane.served + rank
+            request = _Request((turn, next(self._sequence)), message, timeout, started)
             lane.add(request)
-            if urgent is not None:
+            if urgent is not None and not request.urgent:
                 urgent.when_done(functools.partial(self._promote, lane, request.turn))
         request.reply.when_done(self._wake)
         return request.reply
