@@ -270,8 +270,9 @@ class Pool:
         busy, places = self._places(lane, now)
         wanted = max(busy + len(lane.waiting), lane.expected)
         lane.expected = 0
-        if lane.waiting and busy < places:
-            lane.call_idle()  # it may have found no place when the request came
+        called = sum(worker.ready for worker in staying) - busy - len(lane.idle)
+        if lane.waiting and busy < places and not called:
+            lane.call_idle()  # it found no place when the request came
         if staying and now < lane.full_until:
             return
         missing = min(wanted, places) - len(staying)
