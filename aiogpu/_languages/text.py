@@ -28,11 +28,10 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 def decode(data: bytes) -> str:
     """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
     check_source_size(len(data))
-    head = data[:4096]
     reading = from_bytes(
         data,
-        # Any two letters pass for a Chinese one, but code in UTF-16 is full of zeros.
-        cp_isolation=_ENCODINGS + _UNMARKED * (32 * head.count(0) > len(head)),
+        # Any two letters pass for a Chinese one, but code in UTF-16 always has zeros.
+        cp_isolation=_ENCODINGS + _UNMARKED if b"\0" in data else _ENCODINGS,
         # Code is noise to a judge of prose, and is in no language.
         threshold=math.inf,
         language_threshold=math.inf,
