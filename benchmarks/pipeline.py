@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import statistics
 import time
@@ -72,7 +73,20 @@ class Frames:
             raise AssertionError(f"frame {index} is wrong")
 
     async def rate(self, stage: Stage, depth: int, seconds: float) -> float:
-        """Frames a second, with filling and draining the pipeline counted in."""
+        """Frames a second, with filling and draining counted in."""
+        if stage == self.whole:
+            return await self._pipeline_rate(depth, seconds)
+        # Plain tasks, as a pipeline would make the uploads take turns and so lower the bar.
+        start, numbers = time.perf_counter(), itertools.count()
+
+        async def repeat() -> None:
+            while time.perf_counter() < start + seconds:
+                await stage(next(numbers))
+
+        await asyncio.gather(*(repeat() for _ in range(depth)))
+        return next(numbers) / (time.perf_counter() - start)
+
+    async def _pipeline_rate(self, depth: int, seconds: float) -> float:
         start, count = time.perf_counter(), 0
 
         async def numbers() -> AsyncIterator[int]:
@@ -81,14 +95,12 @@ class Frames:
                 yield index
                 index += 1
 
-        async with aiogpu.pipeline(numbers(), stage, depth=depth) as results:
+        async with aiogpu.pipeline(numbers(), self.whole, depth=depth) as results:
             async for index in results:
-                if index is not None:  # all of a frame would take longer to check than to make
-                    self.check(index, SAMPLE)
+                self.check(index, SAMPLE)  # all of a frame would take longer to check than to make
                 count += 1
         elapsed = time.perf_counter() - start
-        if stage == self.whole:
-            self.check(count - 1)
+        self.check(count - 1)
         return count / elapsed
 
 

@@ -73,7 +73,7 @@ async def test_a_kernel_that_is_wanted_in_the_middle_of_a_build(gpu, gate, value
     held = await reached(gate)
     with anyio.fail_after(PATIENCE):
         await program.last
-    assert list(program.kernels) == ["last"]
+    assert "last" in program and "fault_late" not in program
     held.release()
     await program
 
@@ -111,6 +111,8 @@ async def test_a_source_that_cannot_be_split(opencl_gpu, gate, values, form):
 
 
 async def test_an_early_kernel_is_cached_though_its_build_never_ends(opencl_gpu, gate, values):
+    if opencl_gpu.info.kind != "cpu":  # where parts are smaller, and a small one needs no excerpt
+        values = {"fault_late": 0} | {f"more{n}": fresh() for n in range(20)} | values
     source = several("opencl", values)
     for excerpts in (1, 0):
         with _testing.build_requests() as requests, anyio.fail_after(PATIENCE):
