@@ -56,7 +56,7 @@ class Buffer:
     async def write(self, host: ArrayLike) -> None:
         """Uploads an array of this shape and dtype. Returns once `host` may be changed again."""
         if (item := current_stage()) is not None:
-            await item.follow()
+            await item.before_write(self._view().memory)
         engine = self._engine
         lane, view = engine.lane("a write"), self._writable("write to")
         if not (
@@ -64,6 +64,8 @@ class Buffer:
         ):
             host = hosts.as_contents(host, self._shape, self._dtype)
         await engine.transfers.upload(view, host, lane, False)
+        if item is not None:
+            await item.before_return()
 
     async def read(self, out: np.ndarray | None = None) -> np.ndarray:
         """Downloads the contents into a new array, or into `out`, and returns it."""

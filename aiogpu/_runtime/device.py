@@ -142,7 +142,7 @@ class Device:
         """A buffer whose contents are whatever its memory held before."""
         buffer = await allocate(self._engine, shape, dtype)
         if (item := current_stage()) is not None:
-            await item.follow()
+            await item.before_return()
         return buffer
 
     async def zeros(self, shape: Shape, dtype: DTypeLike) -> Buffer:
@@ -152,7 +152,7 @@ class Device:
         op = fill_op(engine, buffer._view(), b"\0")
         engine.queue(op, b"", engine.lane("`zeros`"), fresh=True).more().kept = True
         if (item := current_stage()) is not None:
-            await item.follow()
+            await item.before_return()
         return buffer
 
     async def array(self, host: ArrayLike) -> Buffer:
@@ -163,7 +163,7 @@ class Device:
         buffer = await allocate(engine, array.shape, array.dtype)
         await engine.transfers.upload(buffer._view(), array, engine.lane("an upload"), fresh=True)
         if (item := current_stage()) is not None:
-            await item.follow()
+            await item.before_return()
         return buffer
 
     async def pinned(self, shape: Shape, dtype: DTypeLike) -> np.ndarray:
@@ -176,7 +176,7 @@ class Device:
         engine.check()
         lease = await in_turn(engine.pinned.obtain(size))
         if (item := current_stage()) is not None:
-            await item.follow()
+            await item.before_return()
         return np.asarray(_PinnedMemory(engine, lease)).view(checked).reshape(sizes)
 
     def stream(self, priority: int = 0) -> Stream:

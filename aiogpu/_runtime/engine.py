@@ -201,7 +201,7 @@ class Engine(Turns):
         for observer in self.completion.observers:
             observer.queued(command)
         if (item := current_stage()) is not None:
-            item.queues(op)
+            item.queues(op, fresh)
         return command
 
     def lift(self, command: Command) -> None:

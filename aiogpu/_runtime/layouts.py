@@ -78,7 +78,12 @@ def mismatch(dtype: np.dtype[Any], kind: Type, whole_block: bool) -> str:
 
 
 def reinterpreted(dtype: np.dtype[Any], kind: Type) -> str:
-    """A member that is an integer on one side, and a float or another width on the other."""
+    """A member that is an integer on one side, and a float or another width on the other.
+
+    Or the first of a struct of single floats, which was given NumPy's default doubles.
+    """
+    if dtype == np.float64 and {innermost(each.type).dtype for each in kind.members} == {"f4"}:
+        return kind.members[0].name
     for name, given, _, member, _ in _namesakes(dtype, _meant(dtype, kind, False)[0]):
         kinds = {given.base.kind, innermost(member).dtype[:1]}
         if kinds in ({"f", "i"}, {"f", "u"}):

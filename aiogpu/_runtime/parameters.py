@@ -40,6 +40,10 @@ def _public(parameter: signature.Parameter) -> Parameter:
     return Parameter("image" if "image" in parameter.lacks else "buffer", parameter.readonly, None)
 
 
+def _is_buffer(value: object) -> bool:
+    return hasattr(value, "_view_on")
+
+
 class Order:
     """Puts a call's arguments in the kernel's order, with `LEFT_OUT` for unused ones it lacks."""
 
@@ -72,11 +76,15 @@ class Order:
         if not readings:
             raise ArgumentError(f"{self._kernel} {self._problem(args, named)}; {self._usage()}")
         given = min(readings, key=lambda each: (not self._kinds_fit(each[1]), each[0]))[1]
+        if len(given) < len(names) and any(
+            self._kinds[name] == "value" and _is_buffer(value) for name, value in given.items()
+        ):
+            raise ArgumentError(f"{self._kernel} got a buffer in a value's place; {self._usage()}")
         return [given.get(name, LEFT_OUT) for name in names]
 
     def _kinds_fit(self, given: Mapping[str, Any]) -> bool:
         for name, value in given.items():
-            kind, is_buffer = self._kinds[name], hasattr(value, "_view_on")
+            kind, is_buffer = self._kinds[name], _is_buffer(value)
             if kind == "uniform":
                 if isinstance(value, int | float | np.number):
                     return False

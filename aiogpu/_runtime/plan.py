@@ -158,7 +158,7 @@ class Plan:
                 cure = "; `await` it first"
             raise Misfit(f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}")
         view, limits = arg._view_on(self._engine), self._engine.info.limits
-        if view.dtype.kind not in "Vc":
+        if view.dtype.kind not in "Vc" and wanted.kind != "struct":
             _check_dtype(parameter, view.dtype)
         elif (parameter.name, view.dtype) not in self._fitting:
             self._warn_of_casts(parameter, view.dtype, _check_dtype(parameter, view.dtype))
@@ -215,7 +215,7 @@ def _check_dtype(parameter: Parameter, dtype: np.dtype[Any]) -> Type:
         raise Misfit(
             f"expects a buffer of {wanted.name}, but {why}. Make the array with "
             f"kernel.parameters[{parameter.name!r}].dtype, which is "
-            f"np.{layouts.dtype_of(parameter)!r}, or use `buffer.view('u1')` to pass the same bytes"
+            f"np.{layouts.dtype_of(parameter)!r}"
         )
     expected, got = wanted.name, str(dtype)
     if wanted.element is not None and expected in _OPENCL_NAMES:

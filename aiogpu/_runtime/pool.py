@@ -23,6 +23,11 @@ _FIRST_SLAB = 1 << 20
 _BLOCKS_IN_SLAB = 256
 _VIEWS_KEPT = 16
 
+_IN_A_PIPELINE = (
+    ". A pipeline's later items may hold some: lower `depth`, or allocate before any other wait "
+    "or inside `in_order`"
+)
+
 
 class Slab:
     __slots__ = ("allocation", "blocks", "used")
@@ -154,6 +159,8 @@ class Pool:
                     raise OutOfMemoryError(
                         f"{size:,} more bytes would pass the memory_limit of {self._limit:,}, as "
                         f"{self.in_use - self.returning:,} are in use; release buffers or raise it"
+                        + _IN_A_PIPELINE
+                        * (stage.current.get() is not None)
                     )
                 self._log("waiting for memory", size)
                 await self._wait(self._returned)

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from aiogpu._runtime.loop import Callbacks
+from aiogpu._scheduling.ranges import Memory
 from aiogpu._scheduling.work import Op
 
 T = TypeVar("T")
@@ -18,7 +19,8 @@ T = TypeVar("T")
 class Stage(Protocol):
     """One item's run through a stage. The next item's begins when this one's turn ends."""
 
-    def queues(self, op: Op) -> None: ...
+    def queues(self, op: Op, fresh: bool = False) -> None:
+        """`fresh` is for a new buffer's first contents."""
 
     def keeping_turn(self) -> AbstractContextManager[None]:
         """Around a wait that doesn't end the turn."""
@@ -29,8 +31,11 @@ class Stage(Protocol):
     def holds_up_for_tasks(self) -> bool:
         """Whether a wait for a task should keep the turn."""
 
-    async def follow(self) -> None:
-        """Waits until the item ahead has no more work on the state that they share."""
+    async def before_write(self, memory: Memory) -> None:
+        """Waits until the item ahead has no more work on it."""
+
+    async def before_return(self) -> None:
+        """Ends an allocation or upload. A launch may come next, and that can't be made to wait."""
 
     async def claim(self, out: np.ndarray) -> None:
         """Waits until no earlier item's result is in this array."""

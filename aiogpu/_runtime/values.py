@@ -128,7 +128,9 @@ def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
         pair = (number, 0) if isinstance(number, _NUMBERS) else number
         _pack_into(out, offset, pair, Type("array", kind.name, kind.size, "", part, 2, half))
     else:
-        cure = f"pass exactly {kind.size} bytes" if kind.size else "pass it in a buffer instead"
+        cure = "pass it in a buffer instead"
+        if kind.size:
+            cure = f"pass exactly {kind.size} bytes, as `bytes` such as an array's `tobytes()`"
         raise Misfit(f"has type {kind.name}, whose layout aiogpu can't tell; {cure}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
@@ -21,13 +22,14 @@ class Footprints:
     """
 
     def __init__(self, depth: int) -> None:
-        self.work_after_reads = 0  # the most reads that an item has made before further work
+        # The fewest allocations and uploads that an item has awaited before any other work.
+        self.shortest_opening = math.inf
         self._depth = depth
         self._kept = _NOTES_KEPT + 8 * depth
         self._readers: _Users = {}
         self._writers: _Users = {}
         self._entries: defaultdict[int, list[tuple[_Users, tuple[Memory, int]]]] = defaultdict(list)
-        self._sharing = False  # some two items have met
+        self._sharing = False  # some two items that can run together have met
         self._notes: deque[tuple[int, Op, dict[Memory, int]]] = deque()
         self._newest = 0  # the latest item to have queued work
         self._entered = 0  # the latest whose notes have been read
@@ -100,7 +102,7 @@ class Footprints:
             items[item].add(span)
 
     def _met(self, item: int, other: int, op: Op) -> None:
-        self._sharing = True
+        self._sharing |= abs(item - other) < self._depth
         if other > item and not self._warned:
             self._warned = True
             logger().warning(
@@ -108,6 +110,6 @@ class Footprints:
                 operation=op.name,
                 item=item,
                 overtaken_by=other,
-                cure="put the work on it inside `async with aiogpu.in_order():`, "
-                "or pass `buffer.readonly()` if nothing writes it",
+                cure="put all of the stage's use of it, reads included, inside one "
+                "`async with aiogpu.in_order():`, or pass `buffer.readonly()` if nothing writes it",
             )

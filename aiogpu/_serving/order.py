@@ -4,8 +4,9 @@ One item at a time has the turn. It keeps it through aiogpu's allocations and up
 launches then is queued ahead of all that the next item does. The turn ends at a read, which leaves
 the item's kernels and download to run beside the next one's upload, or at any other wait.
 
-A stage may come back to shared state after a read. Where it is known to, or on the first item, such
-a read only lets the next item begin: that one then stops at its first allocation or upload.
+A stage may come back to shared state after a read. So where items share any, a read only lets the
+next item begin. That one uploads, and stops at its last await before it launches, until this one
+has ended or waits for something else. Earlier items tell which await that is.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import numpy as np
 
 from aiogpu._runtime import stage
 from aiogpu._runtime.loop import Callbacks, Loop, call_all
+from aiogpu._scheduling.ranges import Memory
 from aiogpu._scheduling.work import Op
 from aiogpu._serving.block import Block
 from aiogpu._serving.footprints import Footprints
@@ -78,7 +80,8 @@ class Place:
         self._begun = self._launched = False
         self._passed = False  # the next item may begin
         self._through = False  # and may go on to launch
-        self._reads = 0
+        self._opening = 0  # the allocations and uploads that it has awaited
+        self._used: set[Memory] = set()
         self._waits = self._waits_begun = 0  # that keep the turn
         self._blocks = 0  # that it has come to
         self._inside: set[int] = set()  # those of them that it waits for or is in
@@ -88,16 +91,21 @@ class Place:
     async def begin(self) -> None:
         """Waits for the turn."""
         await self._wait_until(lambda before: before._passed)
+        if not self._footprints.shortest_opening:
+            await self._wait_until(lambda before: before._through)
         # The item ahead may have failed just now, and then this one must not run.
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._begun = True
         call_all(self._changed)
 
-    async def follow(self) -> None:
-        if self.before is not None and not self.before._through:
-            with self.keeping_turn():
-                await self._wait_until(lambda before: before._through)
-                await anyio.lowlevel.checkpoint_if_cancelled()
+    async def before_write(self, memory: Memory) -> None:
+        if self.before is not None and memory in self.before._used:
+            await self._follow()
+
+    async def before_return(self) -> None:
+        self._opening += 1
+        if self._opening >= self._footprints.shortest_opening:
+            await self._follow()
 
     async def claim(self, out: np.ndarray) -> None:
         while out.size and not self.ended and not self._outputs.claim(self._number, out):
@@ -134,23 +142,23 @@ class Place:
             self._inside.remove(index)
             call_all(self._changed)
 
-    def queues(self, op: Op) -> None:
+    def queues(self, op: Op, fresh: bool = False) -> None:
         if self._outer is not None:
-            self._outer.queues(op)
+            self._outer.queues(op, fresh)
         if self.ended:
             return
-        self._footprints.note(self._number, op)
-        if self._reads > self._footprints.work_after_reads and not self._blocks:
-            self._footprints.work_after_reads = self._reads
-        if op.kind == "download":
-            self._reads += 1
-        elif op.kind not in ("upload", "fill"):
-            self._launched = True
+        footprints = self._footprints
+        footprints.note(self._number, op)
+        if not self._through:
+            self._used.update(op.memories)
+        if not fresh and op.kind != "upload":
+            self._launched |= op.kind != "fill"
+            if self._opening < footprints.shortest_opening:
+                footprints.shortest_opening = self._opening
 
     def reading(self, gated: bool) -> AbstractContextManager[None]:
         if not (self._through or self.ended):
-            comes_back = not self._number or self._reads < self._footprints.work_after_reads
-            self._through = gated or not (comes_back and self._footprints.is_shared(self._number))
+            self._through = gated or not self._footprints.is_shared(self._number)
             self._passed = True
             call_all(self._changed)
         return self.keeping_turn()
@@ -177,6 +185,12 @@ class Place:
         if not any(callbacks is other for other in self._due):
             self._due.append(callbacks)
         return True
+
+    async def _follow(self) -> None:
+        if self.before is not None and not self.before._through:
+            with self.keeping_turn():
+                await self._wait_until(lambda before: before._through)
+                await anyio.lowlevel.checkpoint_if_cancelled()
 
     async def _wait_until(self, is_ready: Callable[[Place], bool]) -> None:
         """Or until the item ahead is still."""

@@ -165,6 +165,13 @@ async def test_a_member_of_another_kind_or_width_is_warned_of_once(gpu, logs):
     assert [event["member"] for event in logs if event["log_level"] == "warning"] == ["id", "id"]
 
 
+async def test_doubles_for_a_struct_of_floats_are_warned_of(device, language, logs):
+    move = await only_kernel(device, MOVE[language])
+    for dtype, warnings in (("f4", 0), ("f8", 1), ("f8", 1)):
+        await move(1, await device.zeros(8, dtype))
+        assert [event["log_level"] for event in logs].count("warning") == warnings
+
+
 async def test_parameters_are_listed_in_order_and_frozen(gpu):
     axpy = kernels.unbuilt(gpu, "axpy")
     with pytest.raises(aiogpu.Error, match="still building; `await` it"):

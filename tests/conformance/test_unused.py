@@ -125,6 +125,7 @@ async def test_what_is_given_is_checked_and_what_is_used_is_demanded(gpu, kernel
         ((), {"x": x, "y": y}, "is missing 'n'; .*never uses bias, spare, tint"),
         ((x, y, 2), {"bias": x.view("f4")}, "'bias' expects a buffer of int"),
         ((x, y, 2), {"spare": 0.5}, "'spare' expects int"),
+        ((x, y, y), {}, "a buffer in a value's place.*go by name"),
         ((x, y, 2), {"other": 1}, "no argument 'other'"),
         ((x, y, 2, 2, (0, 0, 0, 0), 2, 2), {}, "got 7"),
     ]:

@@ -1,6 +1,7 @@
 """Stages that share state give the results of a sequential loop, or are told that they don't."""
 
 import asyncio
+import contextlib
 import itertools
 
 import anyio
@@ -180,26 +181,68 @@ async def test_a_stage_may_come_back_to_the_state_after_a_read(gpu, logs, size):
         x = await gpu.array(frame(item, 1))
         digest.add(x)
         await big.read()
-        await x.read()
-        return await digest.read()
+        if item % 4 == 3:
+            await x.read()
+            return await digest.read()
 
     big = await gpu.zeros(size, "u4")
-    assert await collect(at_once(range(COUNT)), stage) == Digest.expected()
+    assert (await collect(at_once(range(COUNT)), stage))[3::4] == Digest.expected()[3::4]
+    assert not warnings(logs)
+
+
+@pytest.mark.parametrize("opening", ["nothing", "a shared input", "a fill between"])
+async def test_what_comes_before_the_launch_waits_for_the_last_read_too(gpu, logs, opening):
+    big, shared = await gpu.zeros(LARGE, "u4"), await gpu.zeros(1, "u4")
+
+    async def stage(item):
+        if opening == "a shared input":
+            await shared.write([item])
+        else:
+            if opening == "a fill between":
+                await gpu.zeros(1, "u4")
+            shared.fill(item)
+        if opening != "nothing":
+            await gpu.empty(1, "u4")
+        await big.read()
+        return int((await shared.read())[0])
+
+    assert await collect(at_once(range(COUNT)), stage) == list(range(COUNT))
     assert not warnings(logs)
 
 
 @one_loop
-async def test_the_second_item_uploads_during_the_first_ones_read(gpu):
-    digest, before = await Digest.make(gpu), gpu.statistics().bytes_in_use
+async def test_a_ring_of_buffers_is_not_shared_state(gpu):
+    add, ring = await kernels.kernel(gpu, "add"), [await gpu.zeros(1, "i4") for _ in range(3)]
+    launched = []
 
     async def stage(item):
-        x = await gpu.array(frame(item, SMALL))
-        digest.add(x)
+        if item == 6:
+            holding.enter_context(frozen(gpu))
+        add(1, ring[item % 3], 1, 1)
+        launched.append(item)
+        await ring[item % 3].read()
+
+    with contextlib.ExitStack() as holding:
+        async with aiogpu.pipeline(range(9), stage) as results:
+            for _ in range(6):
+                await anext(results)
+            await until(lambda: len(launched) == 9)
+
+
+@one_loop
+async def test_the_second_item_uploads_during_the_first_ones_read(gpu):
+    digest, written = await Digest.make(gpu), []
+
+    async def stage(item):
+        x = await gpu.empty(SMALL, "u4")
+        await x.write(frame(item, SMALL))
+        written.append(item)
+        digest.add(await gpu.array(frame(item, SMALL)))
         return await digest.read()
 
     with frozen(gpu):
         async with aiogpu.pipeline(range(2), stage):
-            await until(lambda: gpu.statistics().bytes_in_use == before + 2 * 4 * SMALL)
+            await until(lambda: written == [0, 1])
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -248,11 +291,19 @@ async def test_a_later_item_may_open_the_gate_that_an_upload_waits_for(gpu, size
 
 @one_loop
 async def test_an_inner_pipeline_waits_for_the_memory_of_outer_items(selector):
+    asked = [anyio.Event() for _ in range(2)]
+
     async def inner(item):
-        return int((await (await gpu.array(frame(item, LARGE))).read())[0])
+        if item:
+            await asked[0].wait()
+            asked[1].set()
+        x = await gpu.array(frame(item, LARGE))
+        asked[0].set()
+        await asked[1].wait()
+        return int((await x.read())[0])
 
     async with aiogpu.open(selector, memory_limit=6 * LARGE) as gpu:
-        assert await collect(range(3), lambda _: collect([1], inner)) == [[2]] * 3
+        assert await collect(range(2), lambda item: collect([item], inner)) == [[1], [2]]
 
 
 @pytest.mark.parametrize("frames", [2, 3], ids=["room for one item", "room for one and a half"])
