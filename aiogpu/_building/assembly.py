@@ -136,13 +136,12 @@ class Assembly:
         """Makes excerpts while they pay. After that, the piece itself is urgent."""
         own = {*piece.names, *piece.extra}
         while True:
-            names, more = self._shop.demand.read()
+            names, more = self._shop.demand.read(None if 0 in piece.units else own)
             wanted = [
                 name
                 for name in names
                 # A kernel that the text does not tell of is in the first piece, if in any.
-                if (name in own or (name not in self._known and 0 in piece.units))
-                and name not in self._delivered
+                if (name in own or name not in self._known) and name not in self._delivered
             ]
             if not wanted:
                 await more

@@ -97,6 +97,8 @@ class OpenCLTasks:
         try:
             try:
                 objects = [compiler.load_object(binary) for binary in binaries]
+                if "only" in request.fields:  # unlike the whole one: see `Quirks.cache_races`
+                    objects[0] = self._compile(bundles[0], "\nconstant int aiogpu_excerpt = 0;\n")
                 program = compiler.link(objects, options)
             except RefusedError:
                 # Not every driver takes an object back from its binary, with all that it held.
@@ -156,11 +158,9 @@ class OpenCLTasks:
             raise BuildError("an excerpt would save no time")
         texts = (text for bundle in bundles for text in bundle.texts().values())
         head = hide_kernels(sorted(names - only), texts)
-        if not any(plan.uses_globals for plan in plans):
-            return head
         if self._compiler.has_variables(program):  # an excerpt would have its own copies
             raise BuildError("the kernels may share variables")
-        return FORBID_VARIABLES + head
+        return FORBID_VARIABLES * any(plan.uses_globals for plan in plans) + head
 
     def _compile(self, bundle: Bundle, extra: str = "", head: str = "") -> Any:
         with staged(bundle) as stage:

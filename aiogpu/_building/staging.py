@@ -63,7 +63,7 @@ def staged(bundle: Bundle) -> Iterator[Stage]:
 
 
 def _copy_path(folder: str, index: int) -> str:
-    return os.path.join(folder, f"aiogpu-file-{index}.h").replace(os.sep, "/")
+    return os.path.join(folder, str(index), f"aiogpu-file-{index}.h").replace(os.sep, "/")
 
 
 def _line_mark(name: str) -> str:
@@ -93,11 +93,16 @@ def _rewrite(bundle: Bundle, file: File, text: str, folder: str) -> str:
 
 def _all_rewritten(bundle: Bundle) -> bool:
     """False if a name comes from a macro, or stands in `__has_include` or an odd directive."""
-    return bundle.complete and not any(
-        dict(file.includes).keys() & scan_includes(_INCLUDE.sub("", file.text), "opencl").names
-        for file in bundle.files
-        if file.includes
-    )
+    return bundle.complete and not any(map(_left_to_compiler, bundle.files))
+
+
+def _left_to_compiler(file: File) -> dict[str, int]:
+    """The relative names that it may search for itself, and the files that it should find."""
+    if not file.includes:
+        return {}
+    scan = scan_includes(_INCLUDE.sub("", file.text), "opencl")
+    left = (each for each in file.includes if each[0] in scan.names or not scan.certain)
+    return {name: index for name, index in left if not os.path.isabs(name)}
 
 
 def _search_options(bundle: Bundle, folder: str) -> tuple[str, ...]:
@@ -109,13 +114,15 @@ def _search_options(bundle: Bundle, folder: str) -> tuple[str, ...]:
             copies[file.name] = index
     # `#include_next` must go on to another file of the same name, and `#embed` wants the bytes.
     direct = any(_READS_DIRECTLY.search(file.text) for file in bundle.files)
-    for file in () if direct else reversed(bundle.files):
-        copies |= {name: index for name, index in file.includes if not os.path.isabs(name)}
+    for owner in () if direct else reversed(range(len(bundle.files))):
+        own = _left_to_compiler(bundle.files[owner])
+        copies |= own
+        # Another header may mean another file by the same name, so each finds its own first.
+        _lay_stubs(folder, str(owner), {name: own[name] for name in own if ".." not in name})
     # Deep enough that no `..` leads out.
     root = "/".join(["headers", *["up"] * max((name.count("..") for name in copies), default=0)])
     os.makedirs(root)
-    for name, index in copies.items():
-        _write(os.path.join(root, name), f'#include "{_copy_path(folder, index)}"\n')
+    _lay_stubs(folder, root, copies)
     options = [f"-I{root}"]
     if bundle.complete and not direct:
         return tuple(options)
@@ -127,6 +134,13 @@ def _search_options(bundle: Bundle, folder: str) -> tuple[str, ...]:
         except OSError:  # Windows, whose drivers take quotes
             options.append(f'-I"{path}"')
     return tuple(options)
+
+
+def _lay_stubs(folder: str, root: str, copies: dict[str, int]) -> None:
+    for name, index in copies.items():
+        # One header's name may be another's folder.
+        with contextlib.suppress(FileExistsError, IsADirectoryError, NotADirectoryError):
+            _write(os.path.join(root, name), f'#include "{_copy_path(folder, index)}"\n')
 
 
 def _write(path: str, text: str) -> None:

@@ -32,15 +32,21 @@ class Definitions:
         self._macros: dict[str, list[_Macro]] = {}
         self._chosen: dict[str, int] = {}  # which definition of each macro that was met
         self._left = 0
+        self._known: dict[str, list[str]] = {}  # expansions, until a definition is added
         self.read("".join(f"#define {name} {value}\n" for name, value in defines))
 
     def read(self, text: str) -> None:
         for match in _DEFINE.finditer(strip_comments(text) if "define" in text else ""):
             names = None if match[2] is None else tuple(map(str.strip, match[2].split(",")))
-            self._macros.setdefault(match[1], []).append(_Macro(names, match[3]))
+            macro, others = _Macro(names, match[3]), self._macros.setdefault(match[1], [])
+            if len(others) < _MAX_CHOICES and macro not in others:
+                others.append(macro)
+                self._known.clear()
 
     def expansions(self, text: str) -> list[str]:
         """What the text may become, with no space between its tokens."""
+        if text in self._known:
+            return self._known[text]
         found: dict[str, None] = {}
         self._chosen, self._left = {}, _MAX_TOKENS
         with suppress(_TooLongError):
@@ -48,7 +54,7 @@ class Definitions:
                 found["".join(self._expand(_TOKEN.findall(text), frozenset(), 0))] = None
                 if not self._choose_next():
                     break
-        return list(found)
+        return self._known.setdefault(text, list(found))
 
     def _choose_next(self) -> bool:
         while self._chosen:

@@ -28,7 +28,7 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 def decode(data: bytes) -> str:
     """The normalised text of a file in UTF-8, UTF-16, UTF-32 or Latin-1."""
     check_source_size(len(data))
-    reading = from_bytes(
+    readings = from_bytes(
         data,
         # Any two letters pass for a Chinese one, but code in UTF-16 always has zeros.
         cp_isolation=_ENCODINGS + _UNMARKED if b"\0" in data else _ENCODINGS,
@@ -36,8 +36,9 @@ def decode(data: bytes) -> str:
         threshold=math.inf,
         language_threshold=math.inf,
         preemptive_behaviour=False,  # a comment that mentions an encoding is no declaration
-    )[0]
-    if reading.encoding == "latin_1" and _CONTROL.search(str(reading)):  # which takes any bytes
+    )
+    reading = min(readings, key=lambda each: each.encoding == "latin_1")  # it takes any bytes
+    if reading.encoding == "latin_1" and _CONTROL.search(str(reading)):
         raise BuildError("the source is not text: it holds binary data")
     return normalise(str(reading))
 

@@ -103,11 +103,15 @@ class Footprints:
 
     def _met(self, item: int, other: int, op: Op) -> None:
         self._sharing |= abs(item - other) < self._depth
-        if other > item and not self._warned:
+        if other > item:
+            self.warn(op.name, item, other)
+
+    def warn(self, operation: str, item: int, other: int) -> None:
+        if not self._warned:
             self._warned = True
             logger().warning(
                 "pipeline items used shared memory out of order",
-                operation=op.name,
+                operation=operation,
                 item=item,
                 overtaken_by=other,
                 cure="put all of the stage's use of it, reads included, inside one "

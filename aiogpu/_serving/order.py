@@ -108,9 +108,16 @@ class Place:
             await self._follow()
 
     async def claim(self, out: np.ndarray) -> None:
-        while out.size and not self.ended and not self._outputs.claim(self._number, out):
+        outputs, number = self._outputs, self._number
+        while out.size and not self.ended:
+            rivals = outputs.rivals(number, out)
+            if min(rivals, default=number) >= number:
+                if rivals:
+                    self._footprints.warn("read", number, rivals[0])
+                outputs.claim(number, out)
+                return
             with self.keeping_turn():
-                await self._loop.wait(self._outputs.changed)
+                await self._loop.wait(outputs.changed)
 
     def end(self) -> None:
         self.ended = True

@@ -1,6 +1,7 @@
 """Which host arrays a pipeline's items read into, so that none overwrites another's result."""
 
 import weakref
+from collections import defaultdict
 
 import numpy as np
 
@@ -10,31 +11,42 @@ from aiogpu._scheduling.ranges import FILLED, Memory, Ranges, Span
 _HOST = Memory(0, FILLED)
 
 
+class _Claims:
+    def __init__(self) -> None:
+        self._all = Ranges()
+        # An address may serve one array after another, so a claim lapses with its array.
+        self._spans: list[tuple[weakref.ref[np.ndarray], Span]] = []
+
+    def add(self, out: np.ndarray, span: Span) -> None:
+        while isinstance(out.base, np.ndarray):
+            out = out.base
+        self._all.add(span)
+        self._spans.append((weakref.ref(out), span))
+
+    def meet(self, span: Span) -> bool:
+        if not self._all.meets(span):
+            return False
+        self._spans = [each for each in self._spans if each[0]() is not None]
+        return any(other.overlaps(span) for _, other in self._spans)
+
+
 class Outputs:
-    """Items are known by their number in the source's order, until their results are taken."""
+    """Items are known by their number in the source's order."""
 
     def __init__(self) -> None:
         self.changed: Callbacks = {}
-        # An address may serve one array after another, so each is noted with its owner.
-        self._claims: dict[int, dict[int, tuple[weakref.ref[np.ndarray], Ranges]]] = {}
+        self._claims: defaultdict[int, _Claims] = defaultdict(_Claims)
 
-    def claim(self, item: int, out: np.ndarray) -> bool:
-        """False while an earlier item has some of these bytes."""
-        owner = out
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
+    def rivals(self, item: int, out: np.ndarray) -> list[int]:
+        """The other items that have a result in these bytes."""
         span = _extent(out)
-        for other, claims in self._claims.items():
-            claim = claims.get(id(owner)) if other < item else None
-            if claim is not None and claim[0]() is owner and claim[1].meets(span):
-                return False
-        own = self._claims.setdefault(item, {})
-        if id(owner) not in own or own[id(owner)][0]() is not owner:
-            own[id(owner)] = weakref.ref(owner), Ranges()
-        own[id(owner)][1].add(span)
-        return True
+        return [other for other, own in self._claims.items() if other != item and own.meet(span)]
+
+    def claim(self, item: int, out: np.ndarray) -> None:
+        self._claims[item].add(out, _extent(out))
 
     def retire(self, item: int) -> None:
+        """The consumer has finished with this item's result."""
         if self._claims.pop(item, None):
             call_all(self.changed)
 

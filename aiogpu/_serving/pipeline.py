@@ -115,6 +115,7 @@ class _Results(Generic[Item, Result]):
 
     async def __anext__(self) -> Result:
         await anyio.lowlevel.checkpoint()
+        self._outputs.retire(self._taken - 1)
         line = self._line
         while not self._left and not (line[0].done if line else self._stopped or self._feeder.done):
             if line:
@@ -126,7 +127,6 @@ class _Results(Generic[Item, Result]):
             error, self._source_error = self._source_error, None
             raise StopAsyncIteration if error is None else error
         self._footprints.retire(self._taken)
-        self._outputs.retire(self._taken)
         self._taken += 1
         task = line.popleft()
         if task.error is not None:

@@ -9,6 +9,7 @@ from aiogpu._building.records import unpack_built
 from aiogpu._building.request import Source
 from aiogpu._building.sources import read_bundle
 from aiogpu._errors import BuildError
+from tests.conformance.core import python
 
 SOURCE = """typedef struct { char c; int i; } Pair;
 kernel void first(global int *y) { *y = 1; }
@@ -36,10 +37,15 @@ MANY = "enum { WHOLE = __COUNTER__ };\n" + "".join(
 )
 
 
-def excerpt(text, name, options=()):
+def only_on_pocl():
     target = select("opencl")._target
     if "Portable Computing Language" not in target.driver:
-        pytest.skip("only PoCL is made to skip kernels")
+        pytest.skip("this is about PoCL")
+    return target
+
+
+def excerpt(text, name, options=()):
+    target = only_on_pocl()
     bundles = [read_bundle(Source(text, options=options), "opencl")]
     reply = opencl_tasks.OpenCLTasks(target).excerpt(pack_bundles(bundles, only=[name], hide=True))
     return {signature.name for signature in unpack_built(reply).part.signatures}
@@ -48,6 +54,24 @@ def excerpt(text, name, options=()):
 def test_an_excerpt_keeps_the_kernels_that_are_called_or_asked_about():
     text = MANY + "#ifndef k2\nkernel void outer(global int *y) { k1(y); }\n#endif\n"
     assert excerpt(text, "outer", ("-Werror",)) == {"outer", "k1", "k2"}
+
+
+def test_an_excerpt_keeps_the_kernels_that_macros_look_at():
+    text = f"{MANY}#define HAVE defined(k3)\n#define TEXT(x) #x\nconstant char s[] = TEXT(k4());"
+    assert excerpt(text, "k0") == {"k0", "k3", "k4"}
+
+
+def test_no_two_workers_share_an_entry_of_pocls_cache(tmp_path):
+    """They would rewrite each other's files, and one could give a damaged binary."""
+    script = f"""
+        from aiogpu._backends.discovery import select
+        from aiogpu._backends.opencl.compiler import Compiler
+        for _ in range(2):
+            Compiler(select("opencl:portable")._target).build({SOURCE!r}, ())
+    """
+    only_on_pocl()
+    python(script, POCL_CACHE_DIR=str(tmp_path))
+    assert len(list(tmp_path.rglob("program.bc"))) == 2
 
 
 def test_kernels_that_share_a_variable_get_no_excerpt():

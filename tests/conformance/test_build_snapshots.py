@@ -91,6 +91,20 @@ async def test_a_header_that_is_only_asked_for(opencl_gpu, tmp_path):
     assert await stored(opencl_gpu, program) == 1
 
 
+async def test_one_name_may_mean_another_file_in_each_header(opencl_gpu, tmp_path):
+    values = {name: fresh() for name in "abc"}
+    for name, value in values.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.h").write_text(f"#define {name.upper()} {value}\n")
+        (tmp_path / name / "lib.h").write_text(
+            '#include "config.h"\n' if name == "a" else "#include CONFIG\n"
+        )
+    head = '#define CONFIG "config.h"\n' + "".join(f'#include "{n}/lib.h"\n' for n in values)
+    source = several("opencl", {name: name.upper() for name in values}, head=head)
+    program = opencl_gpu.build(source, include_dirs=[tmp_path])
+    assert {name: await stored(opencl_gpu, program, name) for name in values} == values
+
+
 async def test_include_next_reaches_the_next_folder(opencl_gpu, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     first.mkdir()

@@ -33,7 +33,7 @@ def test_transfers_get_queues_of_their_own_where_there_are_any(families, expecte
 def test_only_clvk_prefers_command_buffers():
     assert quirks_of("clvk").prefers_command_buffers
     assert not quirks_of("NVIDIA CUDA").prefers_command_buffers
-    assert quirks_of("Portable Computing Language") == Quirks(hides_kernels=True)
+    assert quirks_of("Portable Computing Language") == Quirks(hides_kernels=True, cache_races=True)
     assert quirks_of("Oclgrind") == Quirks()
 
 

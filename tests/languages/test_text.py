@@ -27,8 +27,9 @@ def test_files_read_alike_however_they_were_saved(encoding, newline):
         f"/*{'*' * 70}*/ // é\n",
         "// coding: utf-16, é\n",
         "int a;\n// é\n",
+        "int\xa0a; // \xad\n",
     ],
-    ids=["short", "table", "operators", "banner", "declaration", "tiny"],
+    ids=["short", "table", "operators", "banner", "declaration", "tiny", "invisible"],
 )
 def test_code_that_is_nothing_like_prose(code, encoding, padding):
     assert decode((code + padding).encode(encoding)) == code + padding

@@ -10,7 +10,7 @@ import pytest
 
 import aiogpu
 from tests import kernels
-from tests.conformance.core import LARGE, SMALL, frozen, one_loop
+from tests.conformance.core import LARGE, SMALL, frozen, one_loop, settle
 from tests.kernels import until
 
 pytestmark = pytest.mark.anyio
@@ -251,14 +251,29 @@ async def test_items_may_read_into_one_host_array(gpu, pinned):
 
     async def stage(item):
         x = await gpu.array(frame(item, LARGE))
-        await x.read(out=host[::-1] if item % 2 else host)
-        for _ in range(50):
-            await anyio.lowlevel.checkpoint()
-        return host
+        return await x.read(out=host[::-1] if item % 2 else np.frombuffer(host.data, "u4"))
+
+    async def use(result):
+        await settle(gpu)
+        return np.unique(result).tolist()
 
     async with aiogpu.pipeline(at_once(range(COUNT)), stage) as results:
-        seen = [np.unique(result).tolist() async for result in results]
+        seen = [await use(result) async for result in results]
     assert seen == [[item + 1] for item in range(COUNT)]
+
+
+@one_loop
+async def test_a_late_read_into_a_later_items_result_is_reported(gpu, logs):
+    x, host, read = await gpu.zeros(4, "u4"), np.empty(4, "u4"), anyio.Event()
+
+    async def stage(item):
+        if not item:
+            await read.wait()
+        await x.read(out=host)
+        read.set()
+
+    await collect(range(2), stage)
+    assert [(event["item"], event["overtaken_by"]) for event in warnings(logs)] == [(0, 1)]
 
 
 @one_loop

@@ -5,6 +5,7 @@ It uses pyopencl's bare program class: the public one adds a cache and an includ
 
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_int32, c_void_p
 from dataclasses import replace
@@ -51,6 +52,9 @@ class Compiler:
             os.environ["POCL_CACHE_DIR"] = os.path.abspath(folder)
         self._cl: Any = import_pyopencl()
         self._target = target
+        self._options = [_ARG_INFO]
+        if quirks_of(target.driver).cache_races:
+            self._options.append(f"-DAIOGPU_WORKER_{uuid.uuid4().hex}")
         self._link_options: list[tuple[str, ...]] = [(), (_ARG_INFO,)]
         try:
             self._device = self._find_device()
@@ -63,12 +67,14 @@ class Compiler:
 
     def build(self, source: str, options: Sequence[str]) -> Any:
         program = self._from_source(source)
-        self._run(program, lambda: program._build(_join(_ARG_INFO, *options), [self._device]))
+        words = _join(*self._options, *options)
+        self._run(program, lambda: program._build(words, [self._device]))
         return program
 
     def compile(self, source: str, options: Sequence[str]) -> Any:
         program = self._from_source(source)
-        self._run(program, lambda: program.compile(_join(_ARG_INFO, *options), [self._device], []))
+        words = _join(*self._options, *options)
+        self._run(program, lambda: program.compile(words, [self._device], []))
         return program
 
     def link(self, objects: Sequence[Any], options: Sequence[str]) -> Any:

@@ -25,6 +25,9 @@ class Quirks:
     # Code for each kernel costs far more than reading the source, and its clang can be made to
     # skip kernels. So one that is waited for is built early even where the source can't be split.
     hides_kernels: bool = False
+    # Processes that build one source at once rewrite each other's files in its cache. One may then
+    # give a damaged binary, which aborts whoever loads it. So no two workers' builds are alike.
+    cache_races: bool = False
 
 
 _TABLE = {
@@ -36,7 +39,7 @@ _TABLE = {
         keeps_sub_buffers=True,
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
-    "Portable Computing Language": Quirks(hides_kernels=True),
+    "Portable Computing Language": Quirks(hides_kernels=True, cache_races=True),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 
