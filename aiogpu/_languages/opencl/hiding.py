@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from aiogpu._languages.text import strip_comments
 
-_CALLED = re.compile(r"(?:[;{}():,]|\belse|\bdo)\s*+(\w++)\s*+\(")
+_CALLED = re.compile(r"(?:[;{}():,]|\belse|\bdo)\s*+(\w++)(?=\s*+\()")
 _CONDITION = re.compile(r"^[ \t]*+#[ \t]*+(?:if|elif|define\b(?=.*\bdefined\b)).*+", re.M)
 
 # For the languages in which PoCL 3 takes program-scope variables, as it does not report them.
