@@ -57,7 +57,7 @@ def test_an_excerpt_keeps_the_kernels_that_are_called_or_asked_about():
 
 
 def test_an_excerpt_keeps_the_kernels_that_macros_look_at():
-    text = f"{MANY}#define HAVE defined(k3)\n#define TEXT(x) #x\nenum { N = sizeof(TEXT(k4())) };"
+    text = MANY + "#define HAVE defined(k3)\n#define TEXT(x) #x\nenum { N = sizeof(TEXT(k4())) };"
     assert excerpt(text, "k0") == {"k0", "k3", "k4"}
 
 
