@@ -9,7 +9,7 @@ from aiogpu._languages.signature import Signature
 class Target:
     """A device to build for, in terms that let another process find it."""
 
-    backend: str  # "opencl" or "vulkan"
+    backend: str  # its descriptor's name
     # OpenCL: (platform, device) indices in pyopencl's own order. Vulkan: (physical device,).
     address: tuple[int, ...]
     name: str
@@ -21,6 +21,7 @@ class Target:
     max_local_items: int = 0
     max_local_memory: int = 0
     takes_binaries: bool = True  # if not, an OpenCL part's `binary` holds source
+    hides_kernels: bool = False  # its OpenCL compiler can be made to skip kernels, and that pays
 
 
 @dataclass(frozen=True)

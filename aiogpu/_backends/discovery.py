@@ -2,15 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from aiogpu._backends import cures
 from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.registry import BACKENDS, descriptor_of
 from aiogpu._backends.seam import Backend
 from aiogpu._errors import ArgumentError, DeviceNotFoundError, Error
-
-BACKENDS = ("opencl", "vulkan")
 
 _lock = threading.Lock()  # loaders are not safe to start from two threads
 _loaded_in: int | None = None
@@ -22,7 +20,7 @@ class Discovery:
     problems: dict[str, str] = field(default_factory=dict)  # what a backend lacks, and the cure
 
 
-def discover(backends: tuple[str, ...] = BACKENDS) -> Discovery:
+def discover(backends: Iterable[str] = BACKENDS) -> Discovery:
     global _loaded_in
     if _loaded_in not in (None, os.getpid()):
         raise Error(
@@ -32,19 +30,19 @@ def discover(backends: tuple[str, ...] = BACKENDS) -> Discovery:
     _loaded_in = os.getpid()
     found = Discovery()
     with _lock:
-        for backend in backends:
+        for backend in map(descriptor_of, backends):
             try:
-                listed = _lister(backend)()
+                listed = backend.list_devices()
             except (Error, ImportError, OSError) as error:
-                found.problems[backend] = f"{error}; {cures.cure(backend)}"
+                found.problems[backend.name] = f"{error}; {backend.cure()}"
                 continue
             # A driver that is registered twice lists its devices twice.
             unique = {(info.uuid, info.driver): info for info in reversed(listed)}
             found.devices += [info for info in listed if unique[info.uuid, info.driver] is info]
-            if backend == "opencl" and _lacks_rusticl_setting(listed):
-                found.problems[backend] = cures.for_rusticl()
+            if problem := backend.problem(listed):
+                found.problems[backend.name] = problem
             elif not listed:
-                found.problems[backend] = f"no driver lists a device; {cures.cure(backend)}"
+                found.problems[backend.name] = f"no driver lists a device; {backend.cure()}"
     found.devices.sort(key=rank)
     return found
 
@@ -54,7 +52,8 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
     if selector is None and os.environ.get("AIOGPU_DEVICE", "").strip():
         selector, origin = os.environ["AIOGPU_DEVICE"], " (from AIOGPU_DEVICE)"
     if isinstance(selector, DeviceInfo):
-        matches = [info for info in discover((selector.backend,)).devices if info == selector]
+        listed = discover(BACKENDS.keys() & {selector.backend}).devices
+        matches = [info for info in listed if info == selector]
         selector = f"{selector.backend}:{selector.uuid}"
     else:
         matches = _matches((selector or "").strip().lower())
@@ -63,7 +62,9 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
     found = discover()
     lines = [f"no device matches {selector!r}{origin}." if selector else "no device was found."]
     if found.devices:
-        lines.append("A selector is 'opencl', 'vulkan', 'vulkan:1', 'opencl:nvidia' or a UUID.")
+        names = list(BACKENDS)
+        examples = [*names, f"{names[-1]}:1", f"{names[0]}:nvidia"]
+        lines.append(f"A selector is {', '.join(map(repr, examples))} or a UUID.")
         lines.append("Found:")
         lines += [f"  {name}  {info.name} ({info.kind})" for name, info in labelled(found.devices)]
     lines += [f"{name}: {why}." for name, why in found.problems.items()]
@@ -74,8 +75,9 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
 
 def check_selector(selector: object) -> None:
     if not (selector is None or isinstance(selector, str | DeviceInfo)):
+        example = f"{list(BACKENDS)[-1]}:0"
         raise ArgumentError(
-            f"a selector is a string such as 'vulkan:0' or a DeviceInfo, not {selector!r}"
+            f"a selector is a string such as {example!r} or a DeviceInfo, not {selector!r}"
         )
 
 
@@ -90,34 +92,12 @@ def labelled(devices: list[DeviceInfo]) -> list[tuple[str, DeviceInfo]]:
 
 
 def open_backend(info: DeviceInfo) -> Backend:
-    if info.backend == "opencl":
-        from aiogpu._backends.opencl.backend import OpenCLBackend
-
-        return OpenCLBackend(info)
-    from aiogpu._backends.vulkan.backend import VulkanBackend
-
-    return VulkanBackend(info)
-
-
-def _lister(backend: str) -> Callable[[], list[DeviceInfo]]:
-    if backend == "opencl":
-        from aiogpu._backends.opencl import devices as opencl
-
-        return opencl.list_devices
-    from aiogpu._backends.vulkan import devices as vulkan
-
-    return vulkan.list_devices
-
-
-def _lacks_rusticl_setting(listed: list[DeviceInfo]) -> bool:
-    from aiogpu._backends.opencl import devices as opencl
-
-    return not any(info.kind == "gpu" for info in listed) and opencl.has_idle_rusticl()
+    return descriptor_of(info.backend).open(info)
 
 
 def rank(info: DeviceInfo) -> tuple[int, bool, int]:
     kind = ("gpu", "other", "cpu").index(info.kind)
-    return kind, not info._discrete, BACKENDS.index(info.backend)
+    return kind, not info._discrete, list(BACKENDS).index(info.backend)
 
 
 def _matches(selector: str) -> list[DeviceInfo]:

@@ -67,12 +67,3 @@ def unpack_bundles(message: Message) -> tuple[list[Bundle], list[bytes]]:
 
 def _pairs(rows: list[list[Any]]) -> tuple[tuple[Any, Any], ...]:
     return tuple((first, second) for first, second in rows)
-
-
-def wrong_language(language: str, backend: str) -> str:
-    name = {"opencl": "OpenCL C", "glsl": "GLSL", "spirv": "SPIR-V", "slang": "Slang"}[language]
-    this, other = ("OpenCL", "vulkan") if backend == "opencl" else ("Vulkan", "opencl")
-    return (
-        f"the source is {name}, which this {this} device can't run: "
-        f'open a device with aiogpu.open("{other}"), or pass language= if it is not {name}'
-    )

@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 
 from aiogpu._backends.artifacts import Target
+from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.bundle import Bundle
 from aiogpu._building.records import pack_target
 
 # What is cached depends on this code too, and nobody has to remember to raise a version.
-_OUR_CODE = ("_building/**/*.py", "_languages/**/*.py", "_backends/opencl/compiler.py",
-             "_backends/opencl/signatures.py", "_backends/opencl/from_source.py",
-             "_backends/vulkan/pipelines.py")  # fmt: skip
+_OUR_CODE = ("_building/**/*.py", "_languages/**/*.py")
 
 
 def digest(*values: object) -> str:
@@ -27,18 +26,19 @@ def digest(*values: object) -> str:
 
 
 @functools.cache
-def _code_key() -> str:
+def _code_key(backend_modules: tuple[str, ...]) -> str:
     package = Path(__file__).parent.parent
-    paths = sorted(path for pattern in _OUR_CODE for path in package.glob(pattern))
+    patterns = [*_OUR_CODE, *(f"_backends/{name}" for name in backend_modules)]
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
     return digest(*(path.read_bytes() for path in paths))
 
 
 def target_key(target: Target) -> str:
     # Equal devices share binaries, wherever each is plugged in.
     device = {**pack_target(target), "address": None}
-    # These change what a driver's compiler makes.
-    settings = [os.environ.get(name) for name in ("POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")]
-    return digest(_code_key(), device, settings)
+    toolchain = descriptor_of(target.backend).toolchain
+    settings = [os.environ.get(name) for name in toolchain.settings]
+    return digest(_code_key(toolchain.modules), device, settings)
 
 
 def surroundings_key(device: str, compiler: str, bundle: Bundle) -> str:

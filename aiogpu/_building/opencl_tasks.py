@@ -10,13 +10,15 @@ from typing import Any
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.opencl.compiler import RefusedError
 from aiogpu._backends.opencl.from_source import compiler_for
-from aiogpu._building.bundle import Bundle, unpack_bundles, wrong_language
+from aiogpu._backends.registry import descriptor_of
+from aiogpu._building.bundle import Bundle, unpack_bundles
 from aiogpu._building.grouping import FEW_KERNELS, group
 from aiogpu._building.keys import digest
+from aiogpu._building.languages import check_language
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes
 from aiogpu._building.staging import restore_places, staged
-from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._errors import BuildError
 from aiogpu._languages.diagnostics import build_error, read_log
 from aiogpu._languages.opencl import Plan, Unit, leave_out, split
 from aiogpu._languages.opencl.hiding import FORBID_VARIABLES, hide_kernels
@@ -33,14 +35,13 @@ def _plan(bundle: Bundle) -> Plan:
 
 
 @contextmanager
-def _explained(bundle: Bundle) -> Iterator[None]:
+def _explained(bundle: Bundle, target: Target) -> Iterator[None]:
     """Turns the driver's refusal into an error about the user's own files."""
     try:
         yield
     except RefusedError as refusal:
-        language = guess_language(bundle.main.text) if bundle.guessed else None
-        if language not in (None, "opencl"):
-            raise UnsupportedError(wrong_language(str(language), "opencl")) from None
+        if bundle.guessed and (language := guess_language(bundle.main.text)):
+            check_language(language, descriptor_of(target.backend))
         log = restore_places(refusal.log, bundle)
         raise build_error(log, bundle.texts(), bundle.main.name) from None
 
@@ -85,7 +86,7 @@ class OpenCLTasks:
 
     def compile(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
-        with _explained(bundle):
+        with _explained(bundle, self._target):
             program = self._compile(bundle)
             log = restore_places(self._compiler.log(program), bundle)
             binary = self._compiler.object_binary(program)
@@ -135,7 +136,7 @@ class OpenCLTasks:
         self, bundle: Bundle, text: str, types: str, shared: bool, only: set[str] | None = None
     ) -> Message:
         compiler = self._compiler
-        with staged(bundle) as stage, _explained(bundle):
+        with staged(bundle) as stage, _explained(bundle, self._target):
             options = (*bundle.options, *stage.search_options)
 
             def probe(extra: str) -> Any:

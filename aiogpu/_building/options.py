@@ -25,8 +25,11 @@ class Options:
     rest: tuple[str, ...]  # for the compiler
 
 
-def read_options(given: Iterable[str], known: Iterable[tuple[str, str]], backend: str) -> Options:
-    """`known` are the defines that were given as such. An option overrides them."""
+def read_options(given: Iterable[str], known: Iterable[tuple[str, str]], language: str) -> Options:
+    """`known` are the defines that were given as such. An option overrides them.
+
+    `language` is the one that the driver is given.
+    """
     defines, folders, rest = dict(known), [], []
     words = iter(_words(given))
     for word in words:
@@ -39,7 +42,7 @@ def read_options(given: Iterable[str], known: Iterable[tuple[str, str]], backend
         elif word.startswith("-D"):
             name, equals, text = value.partition("=")
             defines[name] = text if equals else "1"
-        elif defines.pop(value, None) is None and backend == "opencl":
+        elif defines.pop(value, None) is None and language == "opencl":
             rest.append(f"-U{value}")  # it may be one of the driver's own
     if rest and not rest[0].startswith("-"):
         raise ArgumentError(f"{rest[0]!r} is not a compiler option")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from aiogpu._backends.opencl.quirks import quirks_of
+from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.bundle import Bundle, pack_bundles
 from aiogpu._building.failures import merge_logs
 from aiogpu._building.grouping import group
@@ -83,7 +83,7 @@ def _unpack_output(message: Message) -> tuple[bytes, str, tuple[str, ...]]:
 def choose_recipe(backend: str, units: list[Unit], settings: Settings, *, link: bool) -> Recipe:
     if not units:
         raise ArgumentError("there is nothing to link: pass at least one module")
-    if backend == "vulkan":
+    if descriptor_of(backend).toolchain.driver_language == "spirv":
         return _Shader(units, settings)
     if settings.constants:
         raise UnsupportedError(
@@ -121,7 +121,7 @@ class _OpenCLSource:
         ]
 
     def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
-        hide = quirks_of(shop.target.driver).hides_kernels
+        hide = shop.target.hides_kernels
         if len(piece.units) == 1 and not hide:
             return None
         return pack_bundles([self._unit.bundle], do="excerpt", only=names, hide=hide)
@@ -145,7 +145,7 @@ class _OpenCLLink:
         return [Piece(digest("part", self.key), (0,), (), request, kernels)]
 
     def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
-        if not quirks_of(shop.target.driver).hides_kernels:
+        if not shop.target.hides_kernels:
             return None
         return Message({**piece.request.fields, "only": names}, piece.request.blobs)
 

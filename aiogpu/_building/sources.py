@@ -5,15 +5,17 @@ import importlib.util
 import os
 import re
 
-from aiogpu._building.bundle import Bundle, File, wrong_language
+from aiogpu._backends.descriptor import Descriptor
+from aiogpu._backends.registry import descriptor_of
+from aiogpu._building.bundle import Bundle, File
 from aiogpu._building.flows import Promise
 from aiogpu._building.includes import Walk, read_file, slices, text_of
+from aiogpu._building.languages import check_language
 from aiogpu._building.options import read_options
 from aiogpu._building.request import Source
-from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
+from aiogpu._errors import ArgumentError, BuildError
 from aiogpu._languages.text import SPIRV_MAGIC, guess_language
 
-_LANGUAGES = {"opencl": ("opencl",), "vulkan": ("glsl", "spirv", "slang")}
 _PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
 
 
@@ -27,12 +29,13 @@ def snapshot(source: Source, backend: str) -> Promise[Bundle]:
     return read
 
 
-def read_bundle(source: Source, backend: str) -> Bundle:
-    options = read_options(source.options, source.defines, backend)
+def read_bundle(source: Source, backend_name: str) -> Bundle:
+    backend = descriptor_of(backend_name)
+    options = read_options(source.options, source.defines, backend.toolchain.driver_language)
     name = source.path or "<source>"
     data = source.data if source.path is None else read_file(source.path)
     if data is not None and _is_spirv(data, source):
-        _check_language("spirv", backend)
+        check_language("spirv", backend)
         if options.defines:
             raise ArgumentError("SPIR-V is compiled already: pass constants= in place of defines=")
         return Bundle("spirv", (File(name, data),))
@@ -48,7 +51,7 @@ def read_bundle(source: Source, backend: str) -> Bundle:
             f"pass pathlib.Path({text.strip()!r})"
         )
     language = source.language or _guess(text, source.path, backend)
-    _check_language(language, backend)
+    check_language(language, backend)
     beside = [os.path.dirname(source.path)] if source.path else []
     folders = [*beside, *source.include_dirs, *options.folders]
     extra = _pyopencl_headers() if language == "opencl" else []
@@ -84,20 +87,12 @@ def _is_path(text: str) -> bool:
     return bool(_PATH.fullmatch(text)) or (";" not in text and os.path.isfile(text))
 
 
-def _guess(text: str, path: str | None, backend: str) -> str:
-    if backend == "opencl":
+def _guess(text: str, path: str | None, backend: Descriptor) -> str:
+    usual = backend.languages[0]
+    if usual == "opencl":
         # OpenCL C may well have a `vec3`, so the code is judged only if it fails to compile.
-        return guess_language("", path) or "opencl"
+        return guess_language("", path) or usual
     # What tells is at the top or among the kernels, which come after any long tables.
     first, *rest = slices(text)
     guesses = (guess_language(each, path) for each in (first, *reversed(rest)))
-    return next(filter(None, guesses), "glsl")
-
-
-def _check_language(language: str, backend: str) -> None:
-    if not any(language in known for known in _LANGUAGES.values()):
-        raise ArgumentError(
-            f'language is {language!r}; it must be "opencl", "glsl", "spirv" or "slang"'
-        )
-    if language not in _LANGUAGES[backend]:
-        raise UnsupportedError(wrong_language(language, backend))
+    return next(filter(None, guesses), usual)

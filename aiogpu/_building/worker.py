@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 
 from aiogpu._backends.artifacts import Target
+from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.message import GREETING, Message, reader, receive, send
 from aiogpu._building.records import pack_error, unpack_target
 from aiogpu._errors import BuildError, Error
@@ -50,7 +51,7 @@ def _leave_deleted_folder() -> None:
 
 
 def _open(target: Target) -> object:
-    if target.backend == "opencl":
+    if descriptor_of(target.backend).toolchain.driver_language == "opencl":
         from aiogpu._building.opencl_tasks import OpenCLTasks
 
         return OpenCLTasks(target)

@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 from rich import progress
 
+from aiogpu._backends.registry import LANGUAGES, descriptor_for_language
 from aiogpu._cli import cache, output
 from aiogpu._errors import ArgumentError, Error
 from aiogpu._languages.text import SPIRV_MAGIC, decode, guess_language
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", type=Path, help="OpenCL C, GLSL, Slang or SPIR-V")
     add("--device", metavar="SELECTOR", help="default: AIOGPU_DEVICE, else the best for each file")
-    add("--language", choices=("opencl", "glsl", "slang", "spirv"), help="default: guessed")
+    add("--language", choices=LANGUAGES, help="default: guessed")
     for flag, name, form, kind, meaning in (
         ("-D", "defines", "NAME[=VALUE]", _define, "define a macro"),
         ("-I", "include_dirs", "DIR", str, "look for includes here too"),
@@ -139,7 +140,7 @@ def _selector(path: Path, options: argparse.Namespace) -> str | None:
     if options.device or os.environ.get("AIOGPU_DEVICE", "").strip():
         return options.device or None
     language = options.language or guess_language("", str(path)) or _language_of_code(path)
-    return None if language is None else "opencl" if language == "opencl" else "vulkan"
+    return None if language is None else descriptor_for_language(language).name
 
 
 def _language_of_code(path: Path) -> str | None:

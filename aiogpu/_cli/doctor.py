@@ -6,37 +6,32 @@ No driver is loaded in this process, which must outlive them to say what they di
 import argparse
 import os
 import platform
-import shutil
-import sys
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
 
-from aiogpu._backends import cures, discovery
+from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.registry import BACKENDS, descriptor_of
 from aiogpu._building.cache import cache_directory
-from aiogpu._building.shaders.locate import find_compiler
+from aiogpu._building.languages import TITLES
+from aiogpu._building.shaders.locate import COMPILED_LANGUAGES, find_compiler
 from aiogpu._cli import isolation, output, probe
 from aiogpu._errors import UnsupportedError
 
 SECONDS = 60.0
-SOURCES = {
-    "opencl": """kernel void probe(global int *y, int offset) {
-    int i = get_global_id(0); y[i] = y[i] * i + offset; }""",
-    "vulkan": """#version 450
-layout(local_size_x = 64) in;
-layout(binding = 0) buffer Y { int y[]; };
-layout(push_constant) uniform P { int offset; };
-void main() { int i = int(gl_GlobalInvocationID.x); y[i] = y[i] * i + offset; }""",
-}
-_SETTINGS = ("AIOGPU_", "CUDA_VISIBLE_DEVICES", "OCL_ICD_", "POCL_", "RUSTICL_", "VK_", "VULKAN_")
+_SETTINGS = (
+    "AIOGPU_",
+    "CUDA_VISIBLE_DEVICES",
+    *(prefix for each in BACKENDS.values() for prefix in each.checkup.settings),
+)
 _GOOD, _BAD, _NOTE = ("ok       ", "green"), ("failed   ", "bold red"), ("note     ", "yellow")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The status is 0 if at least one device works."
-    parser.add_argument("--backend", choices=discovery.BACKENDS, help="check this one alone")
+    parser.add_argument("--backend", choices=list(BACKENDS), help="check this one alone")
     parser.set_defaults(run=run)
 
 
@@ -52,7 +47,7 @@ def run(options: argparse.Namespace) -> bool:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_SETTINGS):
             output.line(f"{name}={value}")
-    backends = (options.backend,) if options.backend else discovery.BACKENDS
+    backends = (options.backend,) if options.backend else list(BACKENDS)
     found = discovery.Discovery()
     for backend in backends:
         _list(backend, found)
@@ -60,8 +55,7 @@ def run(options: argparse.Namespace) -> bool:
     working = [info for name, info in discovery.labelled(found.devices) if _check(name, info)]
     for backend, why in found.problems.items():
         output.line(_NOTE, f"{backend}: {why}.")
-    if any(info.backend == "vulkan" for info in found.devices):
-        _check_compilers()
+    _check_compilers({name for info in found.devices for name in BACKENDS[info.backend].languages})
     _check_cache()
     if found.devices and not options.backend:
         _check_together(working)
@@ -77,7 +71,7 @@ def _ask(
 ) -> isolation.Outcome:
     """Lists these backends' devices, and tries those that are given."""
     packed = [probe.pack_info(info) for info in devices]
-    request = {"backends": backends, "devices": packed, "sources": SOURCES}
+    request = {"backends": backends, "devices": packed}
     with output.console(stderr=True).status(f"Trying {what}"):
         return isolation.ask(request, SECONDS, only)
 
@@ -106,7 +100,7 @@ def _find_culprit(backend: str) -> list[str]:
         elif alone.reply["devices"]:
             name = alone.reply["devices"][0]["name"]
             sound.append(f"To list {name} alone, {driver.how_to_choose()}.")
-    return broken + sound or [f"Update its drivers, or {cures.cure(backend)}."]
+    return broken + sound or [f"Update its drivers, or {descriptor_of(backend).cure()}."]
 
 
 def _check(selector: str, info: DeviceInfo) -> bool:
@@ -131,22 +125,19 @@ def _try_alone(selector: str, info: DeviceInfo) -> str:
 
 
 def _cure(info: DeviceInfo) -> str:
-    if info.backend == "vulkan":
+    backend = descriptor_of(info.backend)
+    if backend.languages[0] in COMPILED_LANGUAGES:
         try:
-            find_compiler("glsl")
+            find_compiler(backend.languages[0])
         except UnsupportedError:
             return ""  # the error has said what to install
-    elif "Portable Computing Language" in info.driver and not shutil.which("ld"):
-        return "PoCL needs the linker `ld` on the PATH: install the package binutils."
-    elif info.kind == "cpu" and "Intel" in info.driver and " " in sys.prefix:
-        return f"Intel's runtime does not start from a path with a space in it: move {sys.prefix}."
-    return f"Update this driver, or {cures.cure(info.backend)}."
+    return backend.checkup.known_cure(info) or f"Update this driver, or {backend.cure()}."
 
 
-def _check_compilers() -> None:
-    for language, name in (("glsl", "GLSL"), ("slang", "Slang")):
+def _check_compilers(languages: Collection[str]) -> None:
+    for language in filter(languages.__contains__, COMPILED_LANGUAGES):
         try:
-            output.line(_GOOD, f"{name} compiler: {find_compiler(language).path}")
+            output.line(_GOOD, f"{TITLES[language]} compiler: {find_compiler(language).path}")
         except UnsupportedError as error:
             output.line(_NOTE, str(error))
 
@@ -169,7 +160,7 @@ def _check_together(working: list[DeviceInfo]) -> None:
     names = " or ".join(repr(backend) for backend in sorted(best))
     cure = f"Load one backend alone: pass {names} to aiogpu.open(), or set AIOGPU_DEVICE to it."
     title = "the drivers of all backends in one process"
-    outcome = _ask("all drivers together", discovery.BACKENDS, list(best.values()))
+    outcome = _ask("all drivers together", list(BACKENDS), list(best.values()))
     if outcome.problem:
         _fail(title, outcome.problem, cure if best else "")
         return
@@ -179,7 +170,7 @@ def _check_together(working: list[DeviceInfo]) -> None:
         output.line(_NOTE, f"aiogpu.open() will fail: {outcome.reply['no_default']}")
     if len(best) > 1:
         # Two drivers with an LLVM each may crash in one order of loading only.
-        order = discovery.BACKENDS[::-1]
+        order = [name for name in BACKENDS if name in best][::-1]
         if problem := _ask("the other order", order, [best[name] for name in order]).problem:
             cure = "Call aiogpu.devices() first, which loads them in an order that works."
             _fail(f"{title}, {order[0]} first", problem, cure)

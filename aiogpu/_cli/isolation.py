@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +10,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from aiogpu._backends.registry import descriptor_of
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from aiogpu._cli.probe import main; main(sys.argv[1])"
@@ -24,12 +25,12 @@ class Driver:
     backend: str
     manifest: Path
 
+    def environment(self, scratch: Path) -> dict[str, str]:
+        """The variables with which its backend loads no other driver."""
+        return descriptor_of(self.backend).checkup.isolate(self.manifest, scratch)
+
     def how_to_choose(self) -> str:
-        if self.backend == "vulkan":
-            # The newer name overrides the older, which every loader knows.
-            name = "VK_DRIVER_FILES" if os.environ.get("VK_DRIVER_FILES") else "VK_ICD_FILENAMES"
-            return f"set {name}={self.manifest}"
-        return f"set OCL_ICD_VENDORS to a folder that holds only {self.manifest}"
+        return descriptor_of(self.backend).checkup.how_to_isolate(self.manifest)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def ask(request: dict[str, Any], seconds: float, only: Driver | None = None) -> 
         folder = Path(name)
         (folder / "request").write_text(json.dumps(request))
         (folder / "reply").touch()
-        status = _run(folder, seconds, _settings(only, folder) if only else {})
+        status = _run(folder, seconds, only.environment(folder) if only else {})
         reply = {"step": "starting"}
         for line in (folder / "reply").read_text().split("\n")[:-1]:  # the last may be cut short
             reply.update(json.loads(line))
@@ -64,38 +65,10 @@ def ask(request: dict[str, Any], seconds: float, only: Driver | None = None) -> 
 
 def drivers(backend: str) -> list[Driver]:
     """Those that the backend's loader would find in files. Windows has them in its registry."""
-    if backend == "opencl":
-        places, pattern = [os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors"], "*.icd"
-    else:
-        places, pattern = _vulkan_places(), "*.json"
-    paths = [Path(place) for place in places if place]
-    found = [each for path in paths for each in sorted(path.glob(pattern)) or [path]]
+    checkup = descriptor_of(backend).checkup
+    paths = [Path(place) for place in checkup.manifest_places() if place]
+    found = [each for at in paths for each in sorted(at.glob(checkup.manifest_pattern)) or [at]]
     return [Driver(backend, path) for path in dict.fromkeys(found) if os.path.isfile(path)]
-
-
-def _vulkan_places() -> list[str]:
-    get = os.environ.get
-    if chosen := get("VK_DRIVER_FILES") or get("VK_ICD_FILENAMES"):
-        return chosen.split(os.pathsep)
-    roots = [
-        get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"),
-        *(get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"),
-        "/etc",
-        get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"),
-        *(get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share").split(":"),
-    ]
-    added = get("VK_ADD_DRIVER_FILES", "").split(os.pathsep)
-    return added + [os.path.join(root, "vulkan", "icd.d") for root in roots]
-
-
-def _settings(only: Driver, folder: Path) -> dict[str, str]:
-    if only.backend == "vulkan":
-        return dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(only.manifest))
-    vendors = folder / "vendors"  # not every loader takes a single file
-    vendors.mkdir()
-    with contextlib.suppress(OSError):  # then the loader could not have read it either
-        shutil.copy(only.manifest, vendors)
-    return {"OCL_ICD_VENDORS": f"{vendors}{os.sep}"}
 
 
 def _run(folder: Path, seconds: float, settings: dict[str, str]) -> int | None:

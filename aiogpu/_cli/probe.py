@@ -12,6 +12,7 @@ import numpy as np
 
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo, Limits
+from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.records import pack_target, unpack_target
 from aiogpu._errors import DeviceNotFoundError, Error
 from aiogpu._runtime import opening
@@ -42,7 +43,7 @@ def main(folder: str) -> None:
 
 def _answer(request: dict[str, Any], cache: str, report: Report) -> None:
     report(step="listing devices")
-    found = discovery.discover(tuple(request["backends"]))
+    found = discovery.discover(request["backends"])
     report(devices=list(map(pack_info, found.devices)), problems=found.problems)
     if len(request["backends"]) > 1:
         try:
@@ -52,10 +53,10 @@ def _answer(request: dict[str, Any], cache: str, report: Report) -> None:
             report(no_default=str(error))
     for wanted in map(unpack_info, request["devices"]):
         info = discovery.select(wanted)
-        anyio.run(_try_device, info, request["sources"][info.backend], cache, report)
+        anyio.run(_try_device, info, cache, report)
 
 
-async def _try_device(info: DeviceInfo, source: str, cache: str, report: Report) -> None:
+async def _try_device(info: DeviceInfo, cache: str, report: Report) -> None:
     values = np.arange(256, dtype=np.int32)
     report(step=f"opening {info.name}")
     async with opening.open(info, cache_dir=cache) as gpu:
@@ -74,6 +75,7 @@ async def _try_device(info: DeviceInfo, source: str, cache: str, report: Report)
         filled = np.select([values < 64, values < 128], [values, 0x01020304])
         expect(await other.read(), filled, "A buffer was filled, but holds something else.")
         report(step="building a small kernel")
+        source = descriptor_of(info.backend).checkup.kernel
         [kernel] = (await gpu.build(source)).kernels.values()
         report(step="running a small kernel")
         await kernel(buffer.size, buffer, 7)

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from aiogpu._backends.registry import BACKENDS, LANGUAGES
 from aiogpu._errors import BuildError
 from aiogpu._log import logger
 from aiogpu._runtime.device import Device
@@ -38,8 +39,9 @@ def _make_parser() -> _Parser:
     add = parser.add_argument
     add("name", nargs="?", help="the program's variable; without it, each kernel gets its own")
     add("--device", metavar="VARIABLE", help="the device, if several are open")
-    add("--only", choices=["opencl", "vulkan"], help="skip the cell on the other backend")
-    add("--language", choices=["opencl", "glsl", "slang"], help="guessed if left out")
+    add("--only", choices=list(BACKENDS), help="skip the cell on the other backend")
+    written = [name for name in LANGUAGES if name != "spirv"]  # a cell holds text
+    add("--language", choices=written, help="guessed if left out")
     add("-D", dest="defines", action="append", default=[], metavar="NAME[=VALUE]", help="a define")
     add("-I", dest="folders", action="append", default=[], metavar="FOLDER", help="for includes")
     add("--options", default="", help='for the compiler, as in --options="-cl-mad-enable"')

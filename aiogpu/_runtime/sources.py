@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._backends.registry import LANGUAGES, descriptor_for_language, descriptor_of
 from aiogpu._building.request import Settings, Source
 from aiogpu._errors import ArgumentError, UnsupportedError
-
-_LANGUAGES = {"opencl": "opencl", "glsl": "vulkan", "spirv": "vulkan", "slang": "vulkan"}
 
 
 def make_source(
@@ -23,11 +22,12 @@ def make_source(
     headers: Any,
     options: Any,
 ) -> Source:
-    if language is not None and (not isinstance(language, str) or language not in _LANGUAGES):
-        raise ArgumentError(f"`language` is one of {list(_LANGUAGES)} or None, not {language!r}")
-    if language is not None and _LANGUAGES[language] != backend:
+    if language is not None and (not isinstance(language, str) or language not in LANGUAGES):
+        raise ArgumentError(f"`language` is one of {list(LANGUAGES)} or None, not {language!r}")
+    if language is not None and language not in descriptor_of(backend).languages:
+        other = descriptor_for_language(language).name
         raise UnsupportedError(
-            f"this {backend} device can't run {language}; use aiogpu.open({_LANGUAGES[language]!r})"
+            f"this {backend} device can't run {language}; use aiogpu.open({other!r})"
         )
     if not isinstance(source, str | bytes | bytearray | memoryview | os.PathLike):
         raise ArgumentError(

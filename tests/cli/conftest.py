@@ -1,7 +1,15 @@
+from dataclasses import replace
+
 import pytest
 
-from aiogpu._backends import discovery
+from aiogpu._backends.registry import BACKENDS
 from aiogpu._cli import isolation, main
+
+HIDE = """
+from dataclasses import replace
+from aiogpu._backends.registry import BACKENDS
+BACKENDS[{0!r}] = replace(BACKENDS[{0!r}], list_devices=list)
+"""
 
 
 @pytest.fixture
@@ -39,15 +47,10 @@ def in_probes(monkeypatch):
 @pytest.fixture
 def without(monkeypatch, in_probes):
     """Makes these backends list no device."""
-    lister = discovery._lister
 
     def hide(*backends):
-        monkeypatch.setattr(
-            discovery, "_lister", lambda name: list if name in backends else lister(name)
-        )
-        in_probes(
-            "from aiogpu._backends import discovery; lister = discovery._lister\n"
-            f"discovery._lister = lambda name: list if name in {backends} else lister(name)"
-        )
+        for name in backends:
+            monkeypatch.setitem(BACKENDS, name, replace(BACKENDS[name], list_devices=list))
+            in_probes(HIDE.format(name))
 
     return hide

@@ -26,12 +26,15 @@ if "bad.json" in os.environ["VK_DRIVER_FILES"]:
 """
 BOTH_CRASH = """
 import os
-from aiogpu._backends import discovery
-loaded, real = {}, discovery._lister
-def lister(backend):
-    loaded[backend] = True
-    return os.abort() if list(loaded) == ORDER else real(backend)
-discovery._lister = lister
+from dataclasses import replace
+from aiogpu._backends.registry import BACKENDS
+loaded = {}
+def fragile(real):
+    def list_devices():
+        loaded[real.name] = True
+        return os.abort() if list(loaded) == ORDER else real.list_devices()
+    return replace(real, list_devices=list_devices)
+BACKENDS.update({name: fragile(real) for name, real in BACKENDS.items()})
 """
 
 
@@ -66,14 +69,14 @@ def test_a_crash_is_reported_and_the_other_backend_still_works(run, in_probes, m
     assert "crashed (SIGABRT) while filling a buffer" in out and "last words" in out
 
 
-@pytest.mark.parametrize("when", ["discovery._lister", "driver.open_backend"])
+@pytest.mark.parametrize("when", ["discovery.discover", "driver.open_backend"])
 def test_a_driver_that_brings_another_down_is_told_from_it(run, bad_manifest, in_probes, when):
     good, bad = bad_manifest
     in_probes(BAD_DRIVER.format(when))
     status, out, _ = run("doctor", "--backend", "vulkan")
     assert status == 1
     assert f"set VK_DRIVER_FILES={good}" in out
-    assert (f"{bad} fails by itself" in out) == (when == "discovery._lister")
+    assert (f"{bad} fails by itself" in out) == (when == "discovery.discover")
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from aiogpu._backends import cures
 from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._backends.registry import descriptor_of
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_each_system_gets_its_own_cure(monkeypatch, system, machine, release, op
         patch.setattr(sys, "platform", system)
         patch.setattr(platform, "machine", lambda: machine)
         patch.setattr(platform, "freedesktop_os_release", lambda: release)
-        told = cures.cure("opencl"), cures.cure("vulkan")
+        told = descriptor_of("opencl").cure(), descriptor_of("vulkan").cure()
     assert opencl in told[0] and vulkan in told[1]
     assert ("[cpu]" in told[0]) == (opencl == "[cpu]")
     assert ("apt install" in "".join(told)) == ("apt install" in vulkan)

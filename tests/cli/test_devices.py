@@ -13,6 +13,14 @@ from aiogpu._backends import discovery
 from aiogpu._building.shaders import locate
 from aiogpu._cli import doctor
 
+OTHER_KERNEL = """
+from dataclasses import replace
+from aiogpu._backends.registry import BACKENDS
+checkup = BACKENDS["vulkan"].checkup
+checkup = replace(checkup, kernel=checkup.kernel.replace("+ offset", {!r}))
+BACKENDS["vulkan"] = replace(BACKENDS["vulkan"], checkup=checkup)
+"""
+
 
 def test_json_lists_what_the_library_does_with_selectors_that_pick_them(run):
     status, out, _ = run("devices", "--json")
@@ -65,9 +73,8 @@ def test_one_working_backend_is_enough_unless_the_other_is_asked_for(run, withou
 @pytest.mark.parametrize(
     ("instead", "message"), [("- offset", "its result is wrong"), ("+ nothing", "'nothing'")]
 )
-def test_a_device_that_miscomputes_or_cannot_compile_fails(run, monkeypatch, instead, message):
-    source = doctor.SOURCES["vulkan"].replace("+ offset", instead)
-    monkeypatch.setitem(doctor.SOURCES, "vulkan", source)
+def test_a_device_that_miscomputes_or_cannot_compile_fails(run, in_probes, instead, message):
+    in_probes(OTHER_KERNEL.format(instead))
     status, out, _ = run("doctor", "--backend", "vulkan")
     assert status == 1
     assert "failed   vulkan:0" in out and message in out and "Update this driver" in out
@@ -94,7 +101,7 @@ def test_known_troubles_of_cpu_drivers_get_their_own_cure(monkeypatch, driver, c
 def test_missing_compilers_are_named(run, monkeypatch, capfd):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(locate, "_bundled", lambda name: None)
-    doctor._check_compilers()
+    doctor._check_compilers({"glsl", "slang"})
     out = capfd.readouterr().out
     assert "glslang-tools" in out and "Building Slang needs" in out
 

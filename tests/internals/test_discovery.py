@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiogpu
-from aiogpu._backends import discovery
+from aiogpu._backends.registry import BACKENDS
 from tests.conformance.core import one_loop
 
 pytestmark = [pytest.mark.anyio, one_loop]
@@ -24,7 +24,8 @@ async def test_gpus_come_before_cpus_and_then_opencl_before_vulkan(gpu, monkeypa
         ]
         return lambda: devices
 
-    monkeypatch.setattr(discovery, "_lister", listed)
+    for name, backend in BACKENDS.items():
+        monkeypatch.setitem(BACKENDS, name, dataclasses.replace(backend, list_devices=listed(name)))
     assert [(info.kind, info.backend) for info in await aiogpu.devices()] == [
         ("gpu", "opencl"),
         ("gpu", "vulkan"),

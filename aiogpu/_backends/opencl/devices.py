@@ -88,6 +88,7 @@ def _describe(cl: Any, platform: Any, device: Any, address: tuple[int, int], n: 
         handle, size = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(16)
         if not Functions(False).clGetDeviceInfo(handle, _DEVICE_UUID_KHR, size, raw, None):
             identity = uuid.UUID(bytes=raw.raw)
+    quirks = quirks_of(platform.name)
     target = Target(
         backend="opencl",
         address=address,
@@ -98,7 +99,8 @@ def _describe(cl: Any, platform: Any, device: Any, address: tuple[int, int], n: 
         max_local_size=limits.max_local_size,
         max_local_items=limits.max_local_items,
         max_local_memory=limits.max_local_memory,
-        takes_binaries=not (kind == "cpu" and quirks_of(platform.name).cpu_refuses_binaries),
+        takes_binaries=not (kind == "cpu" and quirks.cpu_refuses_binaries),
+        hides_kernels=quirks.hides_kernels,
     )
     return DeviceInfo(
         backend="opencl",

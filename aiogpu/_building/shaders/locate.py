@@ -9,6 +9,8 @@ from typing import Literal
 
 from aiogpu._errors import UnsupportedError
 
+COMPILED_LANGUAGES = ("glsl", "slang")  # those that `find_compiler` is for
+
 
 @dataclass(frozen=True)
 class Compiler:
