@@ -29,7 +29,7 @@ import aiogpu
 from aiogpu._backends.artifacts import Target
 from aiogpu._backends.opencl.loader import import_pyopencl
 from aiogpu._building.pool import shared_pool
-from aiogpu._building.shaders import Unit, compile_shader, make_part
+from aiogpu._building.shaders import ShaderUnit, compile_shader, make_part
 
 ITEMS = 64
 MANY_STEPS = 3  # the kernels of a large source are short
@@ -111,7 +111,7 @@ def vulkan_peer(target: Target) -> Peer:
         glsl = driver = 0.0
         for source in map(glsl_source, kernels):
             start = time.perf_counter()
-            spirv, _ = compile_shader([Unit("peer", source)], "glsl", target.spirv_version)
+            spirv, _ = compile_shader([ShaderUnit("peer", source)], "glsl", target.spirv_version)
             glsl += time.perf_counter() - start
             part, _ = make_part(spirv, (), target)
             start = time.perf_counter()

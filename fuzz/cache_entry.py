@@ -14,12 +14,12 @@ with atheris.instrument_imports(include=["aiogpu._building"]):
     from aiogpu._building.cache import seal, unseal
     from aiogpu._building.message import MalformedError
     from aiogpu._building.records import Built, pack_built, unpack_built, unpack_manifest
-    from aiogpu._languages.signature import Member, Parameter, Signature, Type
+    from aiogpu._languages.signature import Parameter, Signature, StructMember, Type
 
 KEY = "0" * 64
 FLOAT = Type("scalar", "float", 4, "f4")
 ARRAY = Type("array", "float2", 8, element=FLOAT, count=2, stride=4)
-STRUCT = Type("struct", "S", 8, members=(Member("a", 0, ARRAY),))
+STRUCT = Type("struct", "S", 8, members=(StructMember("a", 0, ARRAY),))
 SIGNATURE = Signature("k", (Parameter("x", "buffer", STRUCT, aliases=(FLOAT,)),), (1, 1, 1))
 VALID = pack_built(Built(Part((SIGNATURE,), b"", "", ((1, b"\1"),)))).encode()[12 + 4 * 8 :]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._building.failures import as_error, merge_errors, merge_logs, subject
-from aiogpu._building.flows import Flow, Promise, Threads, gather
+from aiogpu._building.flows import DaemonExecutor, Flow, Promise, gather
 from aiogpu._building.grouping import FEW_KERNELS
 from aiogpu._building.keys import digest
 from aiogpu._building.message import Message
@@ -37,7 +37,7 @@ class Assembly:
         shop: Workshop,
         recipe: Recipe,
         split: bool | None,
-        threads: Threads,
+        threads: DaemonExecutor,
         load: Callable[[Part], Promise[Kernels]],
         deliver: Callable[[Part, Kernels], None],
     ) -> None:

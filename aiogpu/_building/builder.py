@@ -15,9 +15,9 @@ from aiogpu._building.assembly import Assembly, Kernels
 from aiogpu._building.cache import Cache
 from aiogpu._building.demand import Demand
 from aiogpu._building.failures import as_error
-from aiogpu._building.flows import Cancelled, Flow, Promise, Threads
+from aiogpu._building.flows import Cancelled, DaemonExecutor, Flow, Promise
 from aiogpu._building.keys import target_key
-from aiogpu._building.recipes import Unit, choose_recipe, compile_unit, identify
+from aiogpu._building.recipes import TranslationUnit, choose_recipe, compile_unit, identify
 from aiogpu._building.request import Listener, Outcome, Settings, Source
 from aiogpu._building.sharing import InFlight, Shared
 from aiogpu._building.sources import snapshot
@@ -31,7 +31,7 @@ _LOAD_THREADS = 2
 _STARTED = object()
 
 
-class Job:
+class BuildHandle:
     """One call's interest in a build."""
 
     def __init__(self, listener: Listener) -> None:
@@ -40,7 +40,7 @@ class Job:
         self._begun = False
         self._demand = Demand()
         self._flow: Flow[None] | None = None
-        self._unit: Promise[Unit] | None = None  # the result of `compile`
+        self._unit: Promise[TranslationUnit] | None = None  # the result of `compile`
         self._wanted_by: set[object] = {None}  # the caller, and the links that need it
 
     def cancel(self) -> None:
@@ -74,48 +74,50 @@ class Builder:
         self._device_key = target_key(target)
         self._cache = Cache(cache_dir)
         self._load_part = load
-        self._steps = Threads("aiogpu-build", _STEP_THREADS)
+        self._steps = DaemonExecutor("aiogpu-build", _STEP_THREADS)
         # A load may wait in the driver, so loads have threads of their own.
-        self._loads = Threads("aiogpu-load", _LOAD_THREADS)
+        self._loads = DaemonExecutor("aiogpu-load", _LOAD_THREADS)
         self._in_flight = InFlight(self._steps)
-        self._jobs: set[Job] = set()
+        self._jobs: set[BuildHandle] = set()
         self._closed = False
 
-    def build(self, source: Source, settings: Settings, listener: Listener) -> Job:
+    def build(self, source: Source, settings: Settings, listener: Listener) -> BuildHandle:
         bundle = snapshot(source, self._target.backend)
 
-        async def work(job: Job) -> Outcome:
+        async def work(job: BuildHandle) -> Outcome:
             unit = identify(await bundle, self._device_key)
             return await self._program(job, [unit], settings, link=False)
 
-        return self._start(Job(listener), work)
+        return self._start(BuildHandle(listener), work)
 
-    def compile(self, source: Source, timeout: float, listener: Listener) -> Job:
+    def compile(self, source: Source, timeout: float, listener: Listener) -> BuildHandle:
         """Compiles one unit for `link`. The listener hears only `started` and `finished`."""
-        result: Promise[Unit] = Promise()
+        result: Promise[TranslationUnit] = Promise()
         bundle = snapshot(source, self._target.backend)
 
-        async def work(job: Job) -> Outcome:
+        async def work(job: BuildHandle) -> Outcome:
             unit = identify(await bundle, self._device_key)
 
-            def make(shared: Shared) -> Coroutine[Any, None, Unit]:
+            def make(shared: Shared) -> Coroutine[Any, None, TranslationUnit]:
                 return compile_unit(self._workshop(job, shared, [unit], timeout), unit)
 
             with self._in_flight.join((unit.key, timeout), job._demand, make) as shared:
-                compiled: Unit = await shared.follow(functools.partial(self._hear, job))
+                compiled: TranslationUnit = await shared.follow(functools.partial(self._hear, job))
             result.resolve(compiled)
             return Outcome(log=compiled.log, cached=compiled.cached)
 
-        job = Job(listener)
+        job = BuildHandle(listener)
         job._unit = result
         return self._start(job, work)
 
-    def link(self, units: Sequence[Job], settings: Settings, listener: Listener) -> Job:
+    def link(
+        self, units: Sequence[BuildHandle], settings: Settings, listener: Listener
+    ) -> BuildHandle:
         needed, holder = list(units), object()
         for unit in needed:
             unit._wanted_by.add(holder)
 
-        async def work(job: Job) -> Outcome:
+        async def work(job: BuildHandle) -> Outcome:
             compiled = []
             for unit in needed:
                 job._demand.pass_to(unit._demand)
@@ -130,9 +132,9 @@ class Builder:
             outcome = await self._program(job, compiled, settings, link=True)
             return replace(outcome, cached=outcome.cached and all(u.cached for u in compiled))
 
-        return self._start(Job(listener), work)
+        return self._start(BuildHandle(listener), work)
 
-    def want(self, job: Job, kernels: Sequence[str]) -> None:
+    def want(self, job: BuildHandle, kernels: Sequence[str]) -> None:
         """Somebody waits for these kernels, so they are built before the others."""
         self._steps.submit(functools.partial(job._demand.add, kernels))
 
@@ -145,12 +147,16 @@ class Builder:
         self._loads.close()
         self._steps.close()  # for what the last loads set off
 
-    def _start(self, job: Job, work: Callable[[Job], Coroutine[Any, None, Outcome]]) -> Job:
+    def _start(
+        self, job: BuildHandle, work: Callable[[BuildHandle], Coroutine[Any, None, Outcome]]
+    ) -> BuildHandle:
         self._jobs.add(job)
         job._flow = Flow(self._steps, self._run(job, work))
         return job
 
-    async def _run(self, job: Job, work: Callable[[Job], Coroutine[Any, None, Outcome]]) -> None:
+    async def _run(
+        self, job: BuildHandle, work: Callable[[BuildHandle], Coroutine[Any, None, Outcome]]
+    ) -> None:
         try:
             if self._closed:
                 raise ClosedError("the device is closed")
@@ -166,7 +172,9 @@ class Builder:
         if listener is not None:
             listener.finished(outcome)
 
-    def _workshop(self, job: Job, shared: Shared, units: list[Unit], timeout: float) -> Workshop:
+    def _workshop(
+        self, job: BuildHandle, shared: Shared, units: list[TranslationUnit], timeout: float
+    ) -> Workshop:
         started = functools.partial(shared.publish, _STARTED)
         cacheable = all(unit.bundle.complete for unit in units)
         return Workshop(
@@ -174,7 +182,7 @@ class Builder:
         )
 
     async def _program(
-        self, job: Job, units: list[Unit], settings: Settings, *, link: bool
+        self, job: BuildHandle, units: list[TranslationUnit], settings: Settings, *, link: bool
     ) -> Outcome:
         recipe = choose_recipe(self._target.backend, units, settings, link=link)
 
@@ -190,7 +198,7 @@ class Builder:
             outcome: Outcome = await shared.follow(functools.partial(self._hear, job))
         return outcome
 
-    async def _hear(self, job: Job, event: object) -> None:
+    async def _hear(self, job: BuildHandle, event: object) -> None:
         if not isinstance(event, _Delivery):
             job._started()
             return

@@ -71,7 +71,7 @@ class Promise(Generic[T]):
         return self.result()
 
 
-class Threads:
+class DaemonExecutor:
     """At most `limit` daemon threads, which come with work and leave without it."""
 
     def __init__(self, name: str, limit: int) -> None:
@@ -167,7 +167,7 @@ class Flow(Promise[T]):
     """Runs a coroutine. Cancelling it cancels what it awaits, now and from then on."""
 
     def __init__(
-        self, threads: Threads, coroutine: Coroutine[Any, None, T], *, eager: bool = False
+        self, threads: DaemonExecutor, coroutine: Coroutine[Any, None, T], *, eager: bool = False
     ) -> None:
         """An `eager` flow runs on the calling thread until it first has to wait."""
         super().__init__()
@@ -199,7 +199,7 @@ class Flow(Promise[T]):
             awaited.when_done(lambda: self._threads.submit(self._step))
 
 
-async def gather(threads: Threads, coroutines: Iterable[Coroutine[Any, None, T]]) -> list[T]:
+async def gather(threads: DaemonExecutor, coroutines: Iterable[Coroutine[Any, None, T]]) -> list[T]:
     """Runs the coroutines at once. When one raises, the rest are cancelled."""
     flows = [Flow(threads, coroutine) for coroutine in coroutines]
     try:

@@ -20,7 +20,7 @@ from aiogpu._building.records import Built, pack_built, to_bytes
 from aiogpu._building.staging import restore_places, staged
 from aiogpu._errors import BuildError
 from aiogpu._languages.diagnostics import build_error, read_log
-from aiogpu._languages.opencl import Plan, Unit, leave_out, split
+from aiogpu._languages.opencl import SplitPlan, SplitUnit, leave_out, split
 from aiogpu._languages.opencl.hiding import FORBID_VARIABLES, hide_kernels
 from aiogpu._languages.opencl.usage import mark_unused
 from aiogpu._languages.signature import Signature
@@ -30,7 +30,7 @@ _UNDEFINED = re.compile(r"undefined reference to '(\w+)'")
 
 
 @functools.lru_cache(maxsize=4)
-def _plan(bundle: Bundle) -> Plan:
+def _plan(bundle: Bundle) -> SplitPlan:
     return split(bundle.main.text, [file.text for file in bundle.files[1:]], bundle.defines)
 
 
@@ -59,7 +59,7 @@ class OpenCLTasks:
         """
         (bundle,), _ = unpack_bundles(request)
         plan, how = _plan(bundle), request.fields["split"]
-        rows, parts = [], [list[Unit]()]
+        rows, parts = [], [list[SplitUnit]()]
         for indices in group(len(plan.units), how, self._target.kind, request.fields["workers"]):
             units = [plan.units[index] for index in indices]
             code = digest(bundle.main.data) if how is False else plan.fingerprint(units)

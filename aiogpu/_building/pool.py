@@ -50,7 +50,7 @@ class WorkerLostError(Exception):
 
 
 @dataclass(order=True)
-class _Request:
+class _WorkItem:
     turn: tuple[int, int]
     message: Message = field(compare=False)
     timeout: float = field(compare=False)
@@ -70,24 +70,24 @@ class _Worker:
     ready: bool = False
     leaving: bool = False
     timed_out: bool = False
-    request: _Request | None = None
+    request: _WorkItem | None = None
     since: float = 0.0  # when it took its request
     deadline: float = math.inf
 
 
 @dataclass(eq=False)
-class _Lane:
+class _TargetQueue:
     """The workers and waiting requests of one target."""
 
     target: Target
-    waiting: list[_Request] = field(default_factory=list)  # a heap
+    waiting: list[_WorkItem] = field(default_factory=list)  # a heap
     workers: list[_Worker] = field(default_factory=list)
     idle: list[_Worker] = field(default_factory=list)
     expected: int = 0
     served: int = 0
     full_until: float = 0.0
 
-    def add(self, request: _Request) -> None:
+    def add(self, request: _WorkItem) -> None:
         heapq.heappush(self.waiting, request)
         self.call_idle()
 
@@ -109,14 +109,14 @@ def machine_size() -> int:
     return min(cores, _MAX_WORKERS)
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.started = 0  # workers, ever
         self._capacity = size + max(size, 4)  # for all targets together
         self._lock = threading.RLock()
         self._change = threading.Condition(self._lock)
-        self._lanes: dict[Target, _Lane] = {}
+        self._queues: dict[Target, _TargetQueue] = {}
         self._sequence = itertools.count()
         self._supervised = False
         self._closed = False
@@ -136,20 +136,20 @@ class Pool:
         Once `urgent` is resolved, the request goes ahead of all that are not.
         """
         with self._lock:
-            lane = self._lane(target)
-            turn = _URGENT if urgent is not None and urgent.done else lane.served + rank
-            request = _Request((turn, next(self._sequence)), message, timeout, started)
-            lane.add(request)
+            queue = self._queue(target)
+            turn = _URGENT if urgent is not None and urgent.done else queue.served + rank
+            request = _WorkItem((turn, next(self._sequence)), message, timeout, started)
+            queue.add(request)
             if urgent is not None and not request.urgent:
-                urgent.when_done(functools.partial(self._promote, lane, request.turn))
+                urgent.when_done(functools.partial(self._promote, queue, request.turn))
         request.reply.when_done(self._wake)
         return request.reply
 
     def expect(self, target: Target, requests: int) -> None:
         """Starts workers for requests that will be known only when a first worker has answered."""
         with self._lock:
-            lane = self._lane(target)
-            lane.expected = max(lane.expected, min(requests, STARTS_AT_ONCE))
+            queue = self._queue(target)
+            queue.expected = max(queue.expected, min(requests, STARTS_AT_ONCE))
 
     def pids(self, *, busy: bool = False) -> list[int]:
         with self._lock:
@@ -187,42 +187,42 @@ class Pool:
         self._change = threading.Condition(self._lock)
         for worker in self._workers():
             worker.process.disown()
-        self._lanes = {}
+        self._queues = {}
 
     def _workers(self) -> list[_Worker]:
-        return [worker for lane in self._lanes.values() for worker in lane.workers]
+        return [worker for queue in self._queues.values() for worker in queue.workers]
 
-    def _lane(self, target: Target) -> _Lane:
+    def _queue(self, target: Target) -> _TargetQueue:
         if self._closed:
             raise ClosedError("nothing can be built while the interpreter exits")
         if not self._supervised:
             threading.Thread(target=self._supervise, name="aiogpu-pool", daemon=True).start()
             self._supervised = True
-        if target not in self._lanes:
-            self._lanes[target] = _Lane(target)
+        if target not in self._queues:
+            self._queues[target] = _TargetQueue(target)
         self._change.notify_all()
-        return self._lanes[target]
+        return self._queues[target]
 
     def _wake(self) -> None:
         with self._lock:
             self._change.notify_all()
 
-    def _promote(self, lane: _Lane, turn: tuple[int, int]) -> None:
+    def _promote(self, queue: _TargetQueue, turn: tuple[int, int]) -> None:
         with self._lock:
-            for request in lane.waiting:
+            for request in queue.waiting:
                 if request.turn == turn:
                     request.turn = (_URGENT, turn[1])
-            heapq.heapify(lane.waiting)
+            heapq.heapify(queue.waiting)
             self._change.notify_all()
 
-    def _places(self, lane: _Lane, now: float) -> tuple[int, int]:
+    def _places(self, queue: _TargetQueue, now: float) -> tuple[int, int]:
         """How many workers have work, and how many may."""
-        busy = [(w.request, w.since) for w in lane.workers if w.request and not w.leaving]
+        busy = [(w.request, w.since) for w in queue.workers if w.request and not w.leaving]
         slow = sum(now >= since + SLOW_SECONDS for _, since in busy)
         places = self.size + min(slow, 2)
         # Urgent work does not wait for workers that are all busy with what nobody waits for.
         spare = len(busy) >= places and not any(request.urgent for request, _ in busy)
-        if spare and lane.waiting and lane.waiting[0].urgent:
+        if spare and queue.waiting and queue.waiting[0].urgent:
             return len(busy), len(busy) + 1
         return len(busy), places
 
@@ -230,24 +230,24 @@ class Pool:
         worker.leaving = True
         worker.process.kill()
         worker.call.notify()
-        for lane in self._lanes.values():
-            if worker in lane.idle:
-                lane.idle.remove(worker)
+        for queue in self._queues.values():
+            if worker in queue.idle:
+                queue.idle.remove(worker)
 
     # The supervisor's thread.
 
     def _supervise(self) -> None:
         with self._lock:
-            while self._lanes and not self._closed:
+            while self._queues and not self._closed:
                 now = time.monotonic()
                 alarm = min((self._watch(w, now) for w in self._workers()), default=math.inf)
-                for lane in list(self._lanes.values()):
-                    if any(request.reply.done for request in lane.waiting):
-                        lane.waiting = sorted(r for r in lane.waiting if not r.reply.done)
-                    self._grow(lane, now)
-                    if not lane.workers and not lane.waiting:
-                        del self._lanes[lane.target]
-                if self._lanes:
+                for queue in list(self._queues.values()):
+                    if any(request.reply.done for request in queue.waiting):
+                        queue.waiting = sorted(r for r in queue.waiting if not r.reply.done)
+                    self._grow(queue, now)
+                    if not queue.workers and not queue.waiting:
+                        del self._queues[queue.target]
+                if self._queues:
                     self._change.wait(min(alarm - now, IDLE_SECONDS))
             self._supervised = False
 
@@ -265,64 +265,64 @@ class Pool:
             return min(worker.deadline, worker.since + SLOW_SECONDS)
         return worker.deadline
 
-    def _grow(self, lane: _Lane, now: float) -> None:
-        staying = [worker for worker in lane.workers if not worker.leaving]
-        busy, places = self._places(lane, now)
-        wanted = max(busy + len(lane.waiting), lane.expected)
-        lane.expected = 0
-        called = sum(worker.ready for worker in staying) - busy - len(lane.idle)
-        if lane.waiting and busy < places and not called:
-            lane.call_idle()  # it found no place when the request came
-        if staying and now < lane.full_until:
+    def _grow(self, queue: _TargetQueue, now: float) -> None:
+        staying = [worker for worker in queue.workers if not worker.leaving]
+        busy, places = self._places(queue, now)
+        wanted = max(busy + len(queue.waiting), queue.expected)
+        queue.expected = 0
+        called = sum(worker.ready for worker in staying) - busy - len(queue.idle)
+        if queue.waiting and busy < places and not called:
+            queue.call_idle()  # it found no place when the request came
+        if staying and now < queue.full_until:
             return
         missing = min(wanted, places) - len(staying)
         for _ in range(min(missing, STARTS_AT_ONCE - sum(not w.ready for w in staying))):
             if len(self._workers()) >= self._capacity:
-                self._make_room(lane)
+                self._make_room(queue)
                 return
             worker = _Worker(threading.Condition(self._lock), deadline=now + START_SECONDS)
             thread = threading.Thread(
-                target=self._attend, args=(lane, worker), name="aiogpu-worker", daemon=True
+                target=self._attend, args=(queue, worker), name="aiogpu-worker", daemon=True
             )
             try:
                 thread.start()
             except RuntimeError as error:
-                self._failed_to_start(lane, BuildError(f"a build worker can't start: {error}"))
+                self._failed_to_start(queue, BuildError(f"a build worker can't start: {error}"))
                 return
-            lane.workers.append(worker)
+            queue.workers.append(worker)
             self.started += 1
 
-    def _make_room(self, needy: _Lane) -> None:
+    def _make_room(self, needy: _TargetQueue) -> None:
         if any(worker.leaving for worker in self._workers()):
             return
-        for lane in self._lanes.values():
-            for worker in lane.workers:
-                if lane is not needy and not lane.waiting and worker.request is None:
+        for queue in self._queues.values():
+            for worker in queue.workers:
+                if queue is not needy and not queue.waiting and worker.request is None:
                     self._dismiss(worker)
                     return
 
-    def _failed_to_start(self, lane: _Lane, error: Error) -> None:
-        if any(not worker.leaving for worker in lane.workers):
+    def _failed_to_start(self, queue: _TargetQueue, error: Error) -> None:
+        if any(not worker.leaving for worker in queue.workers):
             # Most likely the device has no memory for another context. Make do with the others.
-            lane.full_until = time.monotonic() + IDLE_SECONDS
+            queue.full_until = time.monotonic() + IDLE_SECONDS
         else:
-            waiting, lane.waiting = lane.waiting, []
+            waiting, queue.waiting = queue.waiting, []
             for request in waiting:
                 request.reply.reject(error)
 
     # Each worker's thread.
 
-    def _attend(self, lane: _Lane, worker: _Worker) -> None:
+    def _attend(self, queue: _TargetQueue, worker: _Worker) -> None:
         process, begun = worker.process, False
         problem: Exception | None = None
         try:
             process.start()
-            process.send(Message({"do": "open", "target": pack_target(lane.target)}))
+            process.send(Message({"do": "open", "target": pack_target(queue.target)}))
             process.receive()
             if "error" in (reply := process.receive()).fields:
                 raise unpack_error(reply)
             worker.ready = True
-            while (request := self._take(lane, worker)) is not None:
+            while (request := self._take(queue, worker)) is not None:
                 begun = False
                 process.send(request.message)
                 # Without this answer the worker had died before, and the request is not to blame.
@@ -340,19 +340,19 @@ class Pool:
         except (OSError, EOFError, MalformedError, Error) as error:
             problem = error
         finally:
-            self._bury(lane, worker, begun, problem)
+            self._bury(queue, worker, begun, problem)
 
-    def _take(self, lane: _Lane, worker: _Worker) -> _Request | None:
+    def _take(self, queue: _TargetQueue, worker: _Worker) -> _WorkItem | None:
         with self._lock:
             worker.deadline = math.inf
             self._change.notify_all()
             until = time.monotonic() + IDLE_SECONDS
             while not worker.leaving:
                 now = time.monotonic()
-                while lane.waiting and operator.lt(*self._places(lane, now)):
-                    request = heapq.heappop(lane.waiting)
+                while queue.waiting and operator.lt(*self._places(queue, now)):
+                    request = heapq.heappop(queue.waiting)
                     if not request.reply.done:
-                        lane.served += 1
+                        queue.served += 1
                         worker.request, worker.since = request, now
                         worker.deadline = now + request.timeout
                         self._change.notify_all()
@@ -360,32 +360,34 @@ class Pool:
                 if now >= until:
                     worker.leaving = True
                 else:
-                    lane.idle.append(worker)
+                    queue.idle.append(worker)
                     worker.call.wait(until - now)
-                    if worker in lane.idle:
-                        lane.idle.remove(worker)
+                    if worker in queue.idle:
+                        queue.idle.remove(worker)
             return None
 
-    def _bury(self, lane: _Lane, worker: _Worker, begun: bool, problem: Exception | None) -> None:
+    def _bury(
+        self, queue: _TargetQueue, worker: _Worker, begun: bool, problem: Exception | None
+    ) -> None:
         with self._lock:
             dismissed = worker.leaving and not worker.timed_out
             worker.leaving = True
         ending, output = worker.process.finish()
         with self._lock:
-            lane.workers.remove(worker)
+            queue.workers.remove(worker)
             self._change.notify_all()
             request = worker.request
             if self._closed:
                 return
             if not worker.ready and not dismissed:
-                self._failed_to_start(lane, _start_error(worker, problem, ending, output))
+                self._failed_to_start(queue, _start_error(worker, problem, ending, output))
             elif request is not None:
                 request.attempts += 1
                 if begun or worker.timed_out or request.attempts == _MAX_ATTEMPTS:
                     pid = worker.process.pid
                     request.reply.reject(WorkerLostError(worker.timed_out, ending, output, pid))
                 else:
-                    lane.add(request)
+                    queue.add(request)
 
 
 def _start_error(worker: _Worker, problem: Exception | None, ending: str, output: str) -> Error:
@@ -398,15 +400,15 @@ def _start_error(worker: _Worker, problem: Exception | None, ending: str, output
     return BuildError(f"a build worker can't start: {reason}\n{output}".rstrip(), output)
 
 
-_pool: Pool | None = None
+_pool: WorkerPool | None = None
 _pool_lock = threading.Lock()
 
 
-def shared_pool() -> Pool:
+def shared_pool() -> WorkerPool:
     global _pool
     with _pool_lock:
         if _pool is None:
-            _pool = Pool(machine_size())
+            _pool = WorkerPool(machine_size())
         return _pool
 
 

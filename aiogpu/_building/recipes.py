@@ -19,7 +19,7 @@ from aiogpu._errors import ArgumentError, UnsupportedError
 
 
 @dataclass(frozen=True)
-class Unit:
+class TranslationUnit:
     """One unit of source, and what `compile` made of it."""
 
     bundle: Bundle
@@ -52,13 +52,13 @@ class Recipe(Protocol):
         """The request for a part with just these kernels of the piece, if there can be one."""
 
 
-def identify(bundle: Bundle, device: str) -> Unit:
+def identify(bundle: Bundle, device: str) -> TranslationUnit:
     compiler = "" if bundle.language == "opencl" else compiler_identity(bundle.language)
     surroundings = surroundings_key(device, compiler, bundle)
-    return Unit(bundle, surroundings, digest(surroundings, bundle.main.data))
+    return TranslationUnit(bundle, surroundings, digest(surroundings, bundle.main.data))
 
 
-async def compile_unit(shop: Workshop, unit: Unit) -> Unit:
+async def compile_unit(shop: Workshop, unit: TranslationUnit) -> TranslationUnit:
     if unit.bundle.language == "spirv":
         raise UnsupportedError("SPIR-V modules can't be linked: pass the module to gpu.build")
     key, name = digest("unit", unit.key), unit.bundle.main.name
@@ -80,24 +80,26 @@ def _unpack_output(message: Message) -> tuple[bytes, str, tuple[str, ...]]:
         raise MalformedError("not a compiler's output") from error
 
 
-def choose_recipe(backend: str, units: list[Unit], settings: Settings, *, link: bool) -> Recipe:
+def choose_recipe(
+    backend: str, units: list[TranslationUnit], settings: Settings, *, link: bool
+) -> Recipe:
     if not units:
         raise ArgumentError("there is nothing to link: pass at least one module")
     if descriptor_of(backend).toolchain.driver_language == "spirv":
-        return _Shader(units, settings)
+        return _ShaderRecipe(units, settings)
     if settings.constants:
         raise UnsupportedError(
             "OpenCL C has no specialisation constants: pass defines= in place of constants="
         )
-    return _OpenCLLink(units, settings) if link else _OpenCLSource(units[0])
+    return _OpenCLLinkRecipe(units, settings) if link else _OpenCLSourceRecipe(units[0])
 
 
-def _names(units: list[Unit]) -> str:
+def _names(units: list[TranslationUnit]) -> str:
     return " + ".join(dict.fromkeys(unit.bundle.main.name for unit in units))
 
 
-class _OpenCLSource:
-    def __init__(self, unit: Unit) -> None:
+class _OpenCLSourceRecipe:
+    def __init__(self, unit: TranslationUnit) -> None:
         self._unit = unit
         self.name = unit.bundle.main.name
         self.key = digest("source", unit.key)
@@ -127,8 +129,8 @@ class _OpenCLSource:
         return pack_bundles([self._unit.bundle], do="excerpt", only=names, hide=hide)
 
 
-class _OpenCLLink:
-    def __init__(self, units: list[Unit], settings: Settings) -> None:
+class _OpenCLLinkRecipe:
+    def __init__(self, units: list[TranslationUnit], settings: Settings) -> None:
         self._units, self._options = units, settings.link_options
         self.name = _names(units)
         self.key = digest("link", [unit.key for unit in units], self._options)
@@ -150,10 +152,10 @@ class _OpenCLLink:
         return Message({**piece.request.fields, "only": names}, piece.request.blobs)
 
 
-class _Shader:
+class _ShaderRecipe:
     """Source to SPIR-V, SPIR-V to signatures, then pipelines for groups of entry points."""
 
-    def __init__(self, units: list[Unit], settings: Settings) -> None:
+    def __init__(self, units: list[TranslationUnit], settings: Settings) -> None:
         if settings.link_options:
             raise UnsupportedError("GLSL has no linker options: pass options= to gpu.compile")
         self._bundles = [unit.bundle for unit in units]

@@ -7,7 +7,7 @@ from aiogpu import _errors
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._building.message import MalformedError, Message
 from aiogpu._errors import BuildError, Diagnostic, Error
-from aiogpu._languages.signature import Member, Parameter, Signature, Type
+from aiogpu._languages.signature import Parameter, Signature, StructMember, Type
 
 _PARAMETER = tuple(Parameter.__dataclass_fields__)
 
@@ -71,7 +71,7 @@ def unpack_built(message: Message) -> Built:
         types: list[Type] = []
         for kind, name, size, dtype, element, count, stride, members in fields["types"]:
             element = None if element is None else types[element]
-            members = tuple(Member(name, offset, types[i]) for name, offset, i in members)
+            members = tuple(StructMember(name, offset, types[i]) for name, offset, i in members)
             types.append(Type(kind, name, size, dtype, element, count, stride, members))
         parameters = [_parameter(row, types) for row in fields["parameters"]]
         signatures = tuple(_signature(row, parameters) for row in fields["signatures"])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from aiogpu._building.demand import Demand
-from aiogpu._building.flows import Flow, Promise, Threads
+from aiogpu._building.flows import DaemonExecutor, Flow, Promise
 
 # An event and the promise of the next, or None at the end.
 Link = Promise["tuple[Any, Link] | None"]
@@ -42,7 +42,7 @@ class Shared:
 
 
 class InFlight:
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, threads: DaemonExecutor) -> None:
         self._threads = threads
         self._lock = threading.Lock()
         self._work: dict[Hashable, Shared] = {}

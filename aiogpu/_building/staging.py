@@ -21,7 +21,7 @@ _STAGED_PLACE = re.compile(r"^(?:<kernel>|[^\n]{0,1000}/aiogpu-file-(\d{1,9})\.h
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagedSource:
     bundle: Bundle
     folder: str
     search_options: tuple[str, ...]
@@ -49,7 +49,7 @@ def restore_places(log: str, bundle: Bundle) -> str:
 
 
 @contextlib.contextmanager
-def staged(bundle: Bundle) -> Iterator[Stage]:
+def staged(bundle: Bundle) -> Iterator[StagedSource]:
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.chdir(folder),  # some compilers search the working directory
@@ -59,7 +59,7 @@ def staged(bundle: Bundle) -> Iterator[Stage]:
             file = bundle.files[index]
             _write(_copy_path(folder, index), _rewrite(bundle, file, file.text, folder))
         options = () if _all_rewritten(bundle) else _search_options(bundle, folder)
-        yield Stage(bundle, folder, options)
+        yield StagedSource(bundle, folder, options)
 
 
 def _copy_path(folder: str, index: int) -> str:

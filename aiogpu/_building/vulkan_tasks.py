@@ -48,13 +48,13 @@ class VulkanTasks:
         return pack_built(replace(built, part=replace(built.part, pipeline_data=data)))
 
 
-def _unit(bundle: Bundle) -> shaders.Unit:
+def _unit(bundle: Bundle) -> shaders.ShaderUnit:
     # Files on disk go as headers too, so that what is compiled is what the key covers.
     headers = [(file.name, file.text) for file in bundle.files[1:]]
     main = bundle.main
     if any(index == 0 for _, index in bundle.paths):  # something includes the source itself
         headers.append((main.name, main.text))
     paths = {path: None if at is None else bundle.files[at].name for path, at in bundle.paths}
-    return shaders.Unit(
+    return shaders.ShaderUnit(
         main.name, main.text, bundle.defines, bundle.search, headers, bundle.options, paths
     )

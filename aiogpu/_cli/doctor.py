@@ -67,8 +67,8 @@ def _ask(
     what: str,
     backends: Sequence[str],
     devices: Sequence[DeviceInfo] = (),
-    only: isolation.Driver | None = None,
-) -> isolation.Outcome:
+    only: isolation.InstalledDriver | None = None,
+) -> isolation.ProbeResult:
     """Lists these backends' devices, and tries those that are given."""
     packed = [probe.pack_info(info) for info in devices]
     request = {"backends": backends, "devices": packed}

@@ -21,7 +21,7 @@ _KILL_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Driver:
+class InstalledDriver:
     backend: str
     manifest: Path
 
@@ -34,7 +34,7 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     reply: dict[str, Any]  # all that the probe reported
     death: str  # how the process ended, if a crash or a hang did that
     printed: str
@@ -45,7 +45,9 @@ class Outcome:
         return "\n".join(filter(None, [self.reply.get("problem"), self.death, *last]))
 
 
-def ask(request: dict[str, Any], seconds: float, only: Driver | None = None) -> Outcome:
+def ask(
+    request: dict[str, Any], seconds: float, only: InstalledDriver | None = None
+) -> ProbeResult:
     with tempfile.TemporaryDirectory(prefix="aiogpu-doctor-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "request").write_text(json.dumps(request))
@@ -60,15 +62,15 @@ def ask(request: dict[str, Any], seconds: float, only: Driver | None = None) -> 
         death = f"It hung: {step} did not end within {seconds:g} seconds."
     elif status or step != "exiting":
         death = f"The process crashed ({_describe(status)}) while {step}."
-    return Outcome(reply, death, printed)
+    return ProbeResult(reply, death, printed)
 
 
-def drivers(backend: str) -> list[Driver]:
+def drivers(backend: str) -> list[InstalledDriver]:
     """Those that the backend's loader would find in files. Windows has them in its registry."""
     checkup = descriptor_of(backend).checkup
     paths = [Path(place) for place in checkup.manifest_places() if place]
     found = [each for at in paths for each in sorted(at.glob(checkup.manifest_pattern)) or [at]]
-    return [Driver(backend, path) for path in dict.fromkeys(found) if os.path.isfile(path)]
+    return [InstalledDriver(backend, path) for path in dict.fromkeys(found) if os.path.isfile(path)]
 
 
 def _run(folder: Path, seconds: float, settings: dict[str, str]) -> int | None:

@@ -18,7 +18,7 @@ _MAX_TOKENS = 20_000  # for one text, as a few macros can double it without end
 
 
 @dataclass(frozen=True)
-class _Macro:
+class _Definition:
     parameters: tuple[str, ...] | None
     body: str
 
@@ -29,7 +29,7 @@ class _TooLongError(Exception):
 
 class Definitions:
     def __init__(self, defines: Iterable[tuple[str, str]] = ()) -> None:
-        self._macros: dict[str, list[_Macro]] = {}
+        self._macros: dict[str, list[_Definition]] = {}
         self._chosen: dict[str, int] = {}  # which definition of each macro that was met
         self._left = 0
         self._known: dict[str, list[str]] = {}  # expansions, until a definition is added
@@ -38,7 +38,7 @@ class Definitions:
     def read(self, text: str) -> None:
         for match in _DEFINE.finditer(strip_comments(text) if "define" in text else ""):
             names = None if match[2] is None else tuple(map(str.strip, match[2].split(",")))
-            macro, others = _Macro(names, match[3]), self._macros.setdefault(match[1], [])
+            macro, others = _Definition(names, match[3]), self._macros.setdefault(match[1], [])
             if len(others) < _MAX_CHOICES and macro not in others:
                 others.append(macro)
                 self._known.clear()
@@ -89,7 +89,7 @@ class Definitions:
         return out
 
     def _substitute(
-        self, macro: _Macro, given: dict[str, list[str]], hidden: frozenset[str], depth: int
+        self, macro: _Definition, given: dict[str, list[str]], hidden: frozenset[str], depth: int
     ) -> list[str]:
         out: list[str] = []
         body = _TOKEN.findall(macro.body)

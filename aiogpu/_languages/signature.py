@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Member:
+class StructMember:
     name: str
     offset: int
     type: "Type"
@@ -30,7 +30,7 @@ class Type:
     element: "Type | None" = None
     count: int = 0
     stride: int = 0
-    members: tuple[Member, ...] = ()
+    members: tuple[StructMember, ...] = ()
 
 
 @dataclass(frozen=True)

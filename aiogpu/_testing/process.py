@@ -24,13 +24,15 @@ def start_workers_with(script: str) -> None:
 def build_requests() -> Iterator[list[str]]:
     """A list that gets what workers are asked to do, such as "build" or "translate"."""
     asked: list[str] = []
-    submit = pool.Pool.submit
+    submit = pool.WorkerPool.submit
 
-    def note(self: pool.Pool, target: Any, message: Any, *arguments: Any, **named: Any) -> Any:
+    def note(
+        self: pool.WorkerPool, target: Any, message: Any, *arguments: Any, **named: Any
+    ) -> Any:
         asked.append(message.fields["do"])
         return submit(self, target, message, *arguments, **named)
 
-    with patch.object(pool.Pool, "submit", note):
+    with patch.object(pool.WorkerPool, "submit", note):
         yield asked
 
 

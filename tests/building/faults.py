@@ -101,7 +101,7 @@ class Gate:
 def faulty_pool(size=2):
     """Puts a pool of faulty workers in place of the process's own. Gives the gate's path."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        own = pool.Pool(size)
+        own = pool.WorkerPool(size)
         patch.setenv("FAULT_GATE", f"{folder}/gate")
         patch.setenv("REAL_BOOT", REAL_BOOT)
         patch.setattr(process, "_BOOT", FAULTY_BOOT)

@@ -21,11 +21,13 @@ from aiogpu._building.cache import (
 )
 from aiogpu._building.message import MalformedError, Message, decode
 from aiogpu._building.records import Built, pack_built, unpack_built
-from aiogpu._languages.signature import Member, Parameter, Signature, Type
+from aiogpu._languages.signature import Parameter, Signature, StructMember, Type
 
 FLOAT = Type("scalar", "float", 4, "f4")
 VECTOR = Type("array", "float3", 16, element=FLOAT, count=3, stride=4)
-STRUCT = Type("struct", "Body", 32, members=(Member("mass", 0, FLOAT), Member("at", 16, VECTOR)))
+STRUCT = Type(
+    "struct", "Body", 32, members=(StructMember("mass", 0, FLOAT), StructMember("at", 16, VECTOR))
+)
 PARAMETERS = (
     Parameter("bodies", "buffer", STRUCT, True, 1, 2, aliases=(FLOAT, VECTOR), min_size=16),
     Parameter("dt", "value", FLOAT, offset=4),
@@ -78,7 +80,10 @@ def test_nested_types_are_stored_once():
     nested = FLOAT
     for depth in range(60):
         nested = Type(
-            "struct", f"E{depth}", 0, members=(Member("a", 0, nested), Member("b", 0, nested))
+            "struct",
+            f"E{depth}",
+            0,
+            members=(StructMember("a", 0, nested), StructMember("b", 0, nested)),
         )
     part = Part((Signature("k", (Parameter("e", "value", nested),)),), b"")
     data = pack_built(Built(part)).encode()

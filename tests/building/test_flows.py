@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from aiogpu._building import flows
-from aiogpu._building.flows import Cancelled, Flow, Promise, Threads, gather
+from aiogpu._building.flows import Cancelled, DaemonExecutor, Flow, Promise, gather
 from tests.building.faults import PATIENCE, eventually
 
 
@@ -17,7 +17,7 @@ def wait(promise):
 
 @pytest.fixture
 def threads():
-    threads = Threads("test-flow", 2)
+    threads = DaemonExecutor("test-flow", 2)
     yield threads
     threads.close()
     eventually(lambda: count() == 0)

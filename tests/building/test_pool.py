@@ -132,7 +132,7 @@ def test_a_trickle_of_requests_keeps_to_one_worker(ask, gate):
         held.release()
     used = set()
     for _ in range(3):
-        eventually(lambda: [len(lane.idle) for lane in pool._lanes.values()] == [2])
+        eventually(lambda: [len(each.idle) for each in pool._queues.values()] == [2])
         ask("fault_gate")
         used.add((held := gate.wait()).worker)
         held.release()

@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiogpu._backends.artifacts import Target
-from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_identity, make_part
+from aiogpu._building.shaders import (
+    ShaderUnit,
+    check_unit,
+    compile_shader,
+    compiler_identity,
+    make_part,
+)
 from aiogpu._building.shaders.flatten import Flattened
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
@@ -37,7 +43,7 @@ def build(*units, version=(1, 3), constants=None):
 
 
 def size(text, **options):
-    return build(Unit("k.comp", text, **options)).signatures[0].local_size[0]
+    return build(ShaderUnit("k.comp", text, **options)).signatures[0].local_size[0]
 
 
 def first_error(*units):
@@ -58,7 +64,7 @@ class TestEveryCompiler:
             layout(binding = 1) buffer Y { float y[]; };
             layout(push_constant) uniform P { float a; };
             void main() { y[0] = a; }"""
-        shader = build(Unit("-o k.comp", text), version=newest, constants={0: 64})
+        shader = build(ShaderUnit("-o k.comp", text), version=newest, constants={0: 64})
         (signature,) = shader.signatures
         assert (signature.name, signature.local_size, shader.version) == ("main", (64, 1, 1), made)
         assert [parameter.name for parameter in signature.parameters] == ["unused", "y", "a"]
@@ -102,7 +108,9 @@ class TestEveryCompiler:
             ('#include "bad.h"', ("bad.h", 2, "int b = nope;"), "undeclared"),
             ('#include "gone.h"', (name, 6, '#include "gone.h"'), "cannot find"),
         ]:
-            error = first_error(Unit(name, text % line, {"A": "1", "B": "2"}, headers=headers))
+            error = first_error(
+                ShaderUnit(name, text % line, {"A": "1", "B": "2"}, headers=headers)
+            )
             assert (error.file, error.line, error.source_line) == place
             assert words in error.message
 
@@ -121,8 +129,8 @@ class TestEveryCompiler:
         library = head + "float total(uint i) {\nreturn x[i].a + x[K].b;\n}"
         headers = {"common.h": common}
         units = [
-            Unit("main.comp", main, {"K": "1"}, headers=headers),
-            Unit("library.comp", library, {"K": "2"}, headers=headers),
+            ShaderUnit("main.comp", main, {"K": "1"}, headers=headers),
+            ShaderUnit("library.comp", library, {"K": "2"}, headers=headers),
         ]
         assert [check_unit(unit, "glsl", (1, 3)) for unit in units] == ["", ""]
         for order in (units, units[::-1]):
@@ -135,29 +143,29 @@ class TestEveryCompiler:
 
     def test_a_unit_is_checked_whole(self, compiler):
         with pytest.raises(BuildError, match=r"u\.comp:2.*nope"):
-            check_unit(Unit("u.comp", V + "float f() { return nope; }"), "glsl", (1, 3))
+            check_unit(ShaderUnit("u.comp", V + "float f() { return nope; }"), "glsl", (1, 3))
 
 
 def test_warnings_are_in_the_log(compiler):
     text = V + "#extension GL_made_up : warn\nvoid main() {}"
-    _, log = compile_shader([Unit("k.comp", text)], "glsl", (1, 3))
+    _, log = compile_shader([ShaderUnit("k.comp", text)], "glsl", (1, 3))
     assert "k.comp:2" in log
     assert "GL_made_up" in log
 
 
 def test_options_reach_the_compiler_and_keep_the_names(compiler):
     text = V + "layout(binding = 0) buffer Y { float y[]; };\nvoid main() { y[0] = 1; }"
-    (signature,) = build(Unit("k.comp", text, options=["-Os"])).signatures
+    (signature,) = build(ShaderUnit("k.comp", text, options=["-Os"])).signatures
     assert signature.parameters[0].name == "y"
     with pytest.raises(BuildError, match="no-such-option"):
-        build(Unit("k.comp", text, options=["--no-such-option"]))
+        build(ShaderUnit("k.comp", text, options=["--no-such-option"]))
 
 
 def test_linking_keeps_statements_and_tells_declarations_apart():
     body = "{\n#if 1\ncount += 1;\n#endif\ncount += 1;\n}\n"
     shared = V + "layout(binding = 0) buffer C { int count; };\nconst int K = VALUE;\n"
-    first = Unit("a.comp", f"{shared}void f() {body}", {"VALUE": "1"})
-    second = Unit("b.comp", f"{shared}void main() {body}".replace("#endif", "#endif\nf();"))
+    first = ShaderUnit("a.comp", f"{shared}void f() {body}", {"VALUE": "1"})
+    second = ShaderUnit("b.comp", f"{shared}void main() {body}".replace("#endif", "#endif\nf();"))
     code = build(first, replace(second, defines={"VALUE": "1"})).code
     validate(code)
     assert disassemble(code).count("OpIAdd") == 4
@@ -167,8 +175,8 @@ def test_linking_keeps_statements_and_tells_declarations_apart():
 def test_a_constant_that_a_condition_makes_differ_is_not_merged():
     headers = {"h": "#if BIG\n#define A 20\n#else\n#define A 1\n#endif\nconst int N = A;\n"}
     head = V + '#include "h"\n'
-    first = Unit("a", head + "int f();\nvoid main() { f(); }", {"BIG": "0"}, headers=headers)
-    second = Unit("b", head + "int f() { return N; }", {"BIG": "0"}, headers=headers)
+    first = ShaderUnit("a", head + "int f();\nvoid main() { f(); }", {"BIG": "0"}, headers=headers)
+    second = ShaderUnit("b", head + "int f() { return N; }", {"BIG": "0"}, headers=headers)
     build(first, second)
     with pytest.raises(BuildError) as caught:
         build(first, replace(second, defines={"BIG": "1"}))
@@ -176,7 +184,10 @@ def test_a_constant_that_a_condition_makes_differ_is_not_merged():
 
 
 def test_units_of_one_name_are_told_apart():
-    good, bad = Unit("<source>", V + "void main() {}"), Unit("<source>", V + "int a = nope;")
+    good, bad = (
+        ShaderUnit("<source>", V + "void main() {}"),
+        ShaderUnit("<source>", V + "int a = nope;"),
+    )
     for units, file in ([bad, good], "<source>"), ([good, bad], "<source> (2)"):
         error = first_error(*units)
         assert (error.file, error.source_line) == (file, "int a = nope;")
@@ -185,7 +196,7 @@ def test_units_of_one_name_are_told_apart():
 def test_the_end_of_a_header_does_not_run_on():
     text = V + '#include "h"\n#define N 2 /* */\n' + SIZED
     assert size(text, headers={"h": "// a path: C:\\"}) == 2
-    error = first_error(Unit("k.comp", text, headers={"h": "\n/* open"}))
+    error = first_error(ShaderUnit("k.comp", text, headers={"h": "\n/* open"}))
     assert (error.file, error.line) == ("h", 2)
 
 
@@ -207,7 +218,7 @@ def test_headers_that_all_include_each_other_are_read_once(form):
 
 
 def test_endless_includes_are_refused():
-    unit = Unit("k.comp", V + '#include "h"', headers={"h": '#include "h"'})
+    unit = ShaderUnit("k.comp", V + '#include "h"', headers={"h": '#include "h"'})
     assert "too many levels" in first_error(unit).message
     headers = {
         f"{n}": f'//{"x" * 99_999}\n#include "{n + 1}"\n#include "{n + 1}"' for n in range(40)
@@ -219,7 +230,7 @@ def test_endless_includes_are_refused():
 def test_the_working_directory_is_not_searched(tmp_path, monkeypatch):
     (tmp_path / "h").write_text("#define N 2")
     monkeypatch.chdir(tmp_path)
-    assert "cannot find" in first_error(Unit("k.comp", V + '#include "h"\n' + SIZED)).message
+    assert "cannot find" in first_error(ShaderUnit("k.comp", V + '#include "h"\n' + SIZED)).message
 
 
 PIECES = ["#if 1", "#else", "#endif", '#include "h"', "#ifndef H", "#define H", "#pragma once"]
@@ -230,7 +241,7 @@ TEXTS = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(TEXTS, TEXTS)
 def test_flattening_loses_no_code(text, header):
-    unit = Unit("k", f"int first;\n{text}\n*/\n\nint last;", headers={"h": header})
+    unit = ShaderUnit("k", f"int first;\n{text}\n*/\n\nint last;", headers={"h": header})
     flat = Flattened([unit, unit]).text
     assert flat.count("int first;") == flat.count("int last;") == 2
 
@@ -241,7 +252,7 @@ def test_no_compiler(monkeypatch):
     for language in ("glsl", "slang"):
         assert compiler_identity(language) == "none"
         with pytest.raises(UnsupportedError, match=r"extra \[slang\]"):
-            compile_shader([Unit("k", "")], language, (1, 3))
+            compile_shader([ShaderUnit("k", "")], language, (1, 3))
 
 
 def test_identity_follows_the_file_and_a_crash_is_an_error(tmp_path, monkeypatch):

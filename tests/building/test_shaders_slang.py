@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from aiogpu._building.shaders import Unit, check_unit, compile_shader, compiler_identity
+from aiogpu._building.shaders import ShaderUnit, check_unit, compile_shader, compiler_identity
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.building import test_shaders_glsl
@@ -26,11 +26,11 @@ def compiler(monkeypatch):
 class TestBundledCompiler(test_shaders_glsl.TestEveryCompiler):
     def test_it_takes_no_options(self, compiler):
         with pytest.raises(UnsupportedError, match="For -Os, put glslangValidator"):
-            compile_shader([Unit("k", "void main() {}", options=["-Os"])], "glsl", (1, 3))
+            compile_shader([ShaderUnit("k", "void main() {}", options=["-Os"])], "glsl", (1, 3))
 
 
 def build(text, version=(1, 5), constants=None, **options):
-    code, log = compile_shader([Unit("my ké.slang", text, **options)], "slang", version)
+    code, log = compile_shader([ShaderUnit("my ké.slang", text, **options)], "slang", version)
     assert log == ""
     return read(code, constants)
 
@@ -144,11 +144,11 @@ def test_an_include_cannot_climb_into_the_temporary_folder(tmp_path, monkeypatch
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "stray.h").write_text("")
     with pytest.raises(BuildError, match="stray"):
-        check_unit(Unit("k", '#include "../stray.h"'), "slang", (1, 3))
+        check_unit(ShaderUnit("k", '#include "../stray.h"'), "slang", (1, 3))
 
 
 def test_a_module_with_no_kernel_can_only_be_checked():
-    unit = Unit("lib.slang", "float f() { return 1; }")
+    unit = ShaderUnit("lib.slang", "float f() { return 1; }")
     assert check_unit(unit, "slang", (1, 3)) == ""
     with pytest.raises(BuildError, match=r"lib\.slang has no kernel"):
         compile_shader([unit], "slang", (1, 3))
@@ -160,10 +160,10 @@ def test_registers_that_fall_on_one_binding_are_refused():
     text = f"""RWStructuredBuffer<int> y : register(u0);
         StructuredBuffer<int> x : register(t%d);
         {KERNEL % (1, "k")}) {{ y[0] = x[0]; }}"""
-    code, _ = compile_shader([Unit("k.hlsl", text % 1)], "slang", (1, 3))
+    code, _ = compile_shader([ShaderUnit("k.hlsl", text % 1)], "slang", (1, 3))
     assert [each.name for each in read(code).signatures[0].parameters] == ["y", "x"]
     with pytest.raises(BuildError, match="Number them apart"):
-        compile_shader([Unit("k.hlsl", text % 0)], "slang", (1, 3))
+        compile_shader([ShaderUnit("k.hlsl", text % 0)], "slang", (1, 3))
 
 
 def test_a_define_with_parameters_is_not_ignored():
@@ -196,7 +196,7 @@ def test_options():
 def test_slangpy_is_never_imported():
     script = """if True:
         import sys
-        from aiogpu._building.shaders import Unit, check_unit
-        check_unit(Unit("k", "void f() {}"), "slang", (1, 3))
+        from aiogpu._building.shaders import ShaderUnit, check_unit
+        check_unit(ShaderUnit("k", "void f() {}"), "slang", (1, 3))
         print("slangpy" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aiogpu._building.shaders import glsl, slang
 from aiogpu._building.shaders.flatten import Flattened
 from aiogpu._building.shaders.locate import find_compiler
-from aiogpu._building.shaders.unit import Unit
+from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error
 
@@ -19,19 +19,19 @@ _ERROR = re.compile(r"(?:^ERROR: |\berror: )")
 
 
 def compile_shader(
-    units: Sequence[Unit], language: str, spirv_version: tuple[int, int]
+    units: Sequence[ShaderUnit], language: str, spirv_version: tuple[int, int]
 ) -> tuple[bytes, str]:
     """Compile and link the units, to SPIR-V no newer than given. Returns it and the log."""
     return _compile(units, language, spirv_version, link=True)
 
 
-def check_unit(unit: Unit, language: str, spirv_version: tuple[int, int]) -> str:
+def check_unit(unit: ShaderUnit, language: str, spirv_version: tuple[int, int]) -> str:
     """Compile a unit that may lack `main`, or the bodies of functions. Returns the log."""
     return _compile([unit], language, spirv_version, link=False)[1]
 
 
 def _compile(
-    units: Sequence[Unit], language: str, newest: tuple[int, int], link: bool
+    units: Sequence[ShaderUnit], language: str, newest: tuple[int, int], link: bool
 ) -> tuple[bytes, str]:
     if language not in ("glsl", "slang"):
         raise UnsupportedError(f"Vulkan builds GLSL, Slang and SPIR-V, not {language!r}.")

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from aiogpu._building.shaders.lines import Line, find_guard, logical_lines
-from aiogpu._building.shaders.linking import Declarations
-from aiogpu._building.shaders.unit import Unit
+from aiogpu._building.shaders.linking import DeclarationTracker
+from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import MAX_INCLUDE_DEPTH, MAX_SOURCE_SIZE
 from aiogpu._languages.text import normalise
@@ -25,7 +25,7 @@ _DEFAULT_VERSION = "450"
 
 
 @dataclass(frozen=True)
-class _File:
+class _ParsedFile:
     name: str
     alias: str  # names may hold quotes and the like, so the compiler is never told them
     lines: list[Line]
@@ -42,14 +42,14 @@ class _Branch:
 
 
 class Flattened:
-    def __init__(self, units: Sequence[Unit]) -> None:
+    def __init__(self, units: Sequence[ShaderUnit]) -> None:
         self.sources: dict[str, str] = {}  # for quoting in errors
-        self._files: dict[tuple[str, str], _File] = {}
+        self._files: dict[tuple[str, str], _ParsedFile] = {}
         self._uses: Counter[str] = Counter()
         self._out: list[str] = []
         self._size = 0
         self._versions: list[str] = []
-        self._declarations = Declarations() if len(units) > 1 else None
+        self._declarations = DeclarationTracker() if len(units) > 1 else None
         self._start = 0, _Branch(0), ""  # where the declaration under way began
         for unit in units:
             self._unit(unit)
@@ -71,10 +71,10 @@ class Flattened:
             )
         self._out.append(text)
 
-    def _resume(self, file: _File, number: int) -> None:
+    def _resume(self, file: _ParsedFile, number: int) -> None:
         self._emit(f'#line {number} "{file.alias}"\n')
 
-    def _file(self, name: str, text: str) -> _File:
+    def _file(self, name: str, text: str) -> _ParsedFile:
         if (name, text) not in self._files:
             # Linked units that were given as text all have one name.
             self._uses[name] += 1
@@ -83,12 +83,12 @@ class Flattened:
             lines = list(logical_lines(clean))
             once = any((line.directive, line.argument) == ("pragma", "once") for line in lines)
             alias = f"aiogpu-file-{len(self._files)}"
-            self._files[name, text] = _File(label, alias, lines, find_guard(lines), once)
+            self._files[name, text] = _ParsedFile(label, alias, lines, find_guard(lines), once)
         return self._files[name, text]
 
-    def _unit(self, unit: Unit) -> None:
+    def _unit(self, unit: ShaderUnit) -> None:
         self._current = unit
-        self._found: dict[tuple[str, str], _File | None] = {}
+        self._found: dict[tuple[str, str], _ParsedFile | None] = {}
         self._macros: dict[str, set[str]] = {}  # all definitions that each name has had
         self._undefined: set[str] = set()
         # The open `#if` branches, and in which of them each guarded header was last read.
@@ -103,12 +103,12 @@ class Flattened:
         if self._declarations is not None:  # a unit's macros are its own
             self._emit("".join(f"#undef {name}\n" for name in self._macros if name[:3] != "GL_"))
 
-    def _find(self, name: str, parent: _File) -> _File | None:
+    def _find(self, name: str, parent: _ParsedFile) -> _ParsedFile | None:
         if (name, parent.alias) not in self._found:
             self._found[name, parent.alias] = self._search(name, os.path.dirname(parent.name))
         return self._found[name, parent.alias]
 
-    def _search(self, name: str, beside: str) -> _File | None:
+    def _search(self, name: str, beside: str) -> _ParsedFile | None:
         unit, near = self._current, [os.path.join(beside, name), name]
         # The working directory is no place to look, unless it was named.
         paths = [*filter(os.path.isabs, near), *(os.path.join(d, name) for d in unit.include_dirs)]
@@ -116,7 +116,7 @@ class Flattened:
         found = next(filter(None, chain(in_memory, map(unit.file, paths))), None)
         return None if found is None else self._file(*found)
 
-    def _include(self, line: Line, parent: _File, depth: int) -> None:
+    def _include(self, line: Line, parent: _ParsedFile, depth: int) -> None:
         # Errors are left to the compiler, which alone knows whether this line is under a false #if.
         target = _TARGET.fullmatch(line.argument)
         if target is None:
@@ -138,7 +138,7 @@ class Flattened:
         self._expand(file, depth + 1)
         return self._emit("#endif\n" * file.once)
 
-    def _is_read(self, file: _File) -> bool:
+    def _is_read(self, file: _ParsedFile) -> bool:
         """Whether its guard is sure to be set, so that a copy would only make the text longer."""
         if file.alias not in self._read_in:
             return False
@@ -146,7 +146,7 @@ class Flattened:
         guarded = file.once or (bool(file.guard) and file.guard not in self._undefined)
         return guarded and branch in self._branches[branch.level : branch.level + 1]
 
-    def _expand(self, file: _File, depth: int) -> None:
+    def _expand(self, file: _ParsedFile, depth: int) -> None:
         self._active[file.alias] += 1
         self._resume(file, 1)
         # A guard that is open for certain adds no doubt about what is included under it.
@@ -191,7 +191,7 @@ class Flattened:
             return _Branch(len(self._branches))
         return _Branch(len(self._branches), f"{before.tests} {line.directive} {line.argument};")
 
-    def _link(self, declarations: Declarations, file: _File, line: Line) -> None:
+    def _link(self, declarations: DeclarationTracker, file: _ParsedFile, line: Line) -> None:
         """Write a line of code. A declaration goes under a guard, which skips any repeat of it."""
         if declarations.starts(line):
             self._start = (

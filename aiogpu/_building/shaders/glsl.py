@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from aiogpu._building.shaders.locate import Compiler
+from aiogpu._building.shaders.locate import ShaderCompiler
 from aiogpu._errors import BuildError, UnsupportedError
 
 SOURCE = "aiogpu-source.comp"
@@ -14,7 +14,7 @@ _OUTPUT = "aiogpu-output.spv"
 
 
 def run(
-    compiler: Compiler, text: str, options: Sequence[str], version: tuple[int, int]
+    compiler: ShaderCompiler, text: str, options: Sequence[str], version: tuple[int, int]
 ) -> tuple[bytes | None, str]:
     if compiler.kind == "glslang-library":
         return _call_library(compiler.path, text, options, version)
@@ -60,7 +60,7 @@ _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
 _COMPUTE_STAGE = 6
 
 
-class _Request(ctypes.Structure):
+class _GlslangRequest(ctypes.Structure):
     """`glslang_CompileRequest_1_2`. It is internal to Slang, hence the upper bound on slangpy."""
 
     _fields_ = (
@@ -96,8 +96,8 @@ def _call_library(
         raise UnsupportedError(f"The GLSL compiler in slangpy can't be loaded: {error}") from error
     log, output = bytearray(), bytearray()
     source = ctypes.create_string_buffer(text.encode())
-    request = _Request(
-        size=ctypes.sizeof(_Request),
+    request = _GlslangRequest(
+        size=ctypes.sizeof(_GlslangRequest),
         path=SOURCE.encode(),
         begin=ctypes.addressof(source),
         end=ctypes.addressof(source) + len(source) - 1,

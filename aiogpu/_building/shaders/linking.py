@@ -8,7 +8,7 @@ from aiogpu._building.shaders.lines import WORD, Line
 _TOKEN = re.compile(r"\w++|\S")
 
 
-class Declarations:
+class DeclarationTracker:
     """Follows the lines of the units, and tells where each declaration outside a function is."""
 
     def __init__(self) -> None:

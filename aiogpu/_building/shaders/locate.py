@@ -13,22 +13,22 @@ COMPILED_LANGUAGES = ("glsl", "slang")  # those that `find_compiler` is for
 
 
 @dataclass(frozen=True)
-class Compiler:
+class ShaderCompiler:
     kind: Literal["glslang", "glslc", "glslang-library", "slang"]
     path: str
 
 
-def find_compiler(language: str) -> Compiler:
+def find_compiler(language: str) -> ShaderCompiler:
     if language == "slang":
         if path := _bundled("slang-compiler"):
-            return Compiler("slang", path)
+            return ShaderCompiler("slang", path)
         raise UnsupportedError("Building Slang needs its compiler: install aiogpu's extra [slang]")
     if path := shutil.which("glslangValidator") or shutil.which("glslang"):
-        return Compiler("glslang", os.path.abspath(path))
+        return ShaderCompiler("glslang", os.path.abspath(path))
     if path := shutil.which("glslc"):
-        return Compiler("glslc", os.path.abspath(path))
+        return ShaderCompiler("glslc", os.path.abspath(path))
     if path := _bundled("slang-glslang"):
-        return Compiler("glslang-library", path)
+        return ShaderCompiler("glslang-library", path)
     raise UnsupportedError(
         "Building GLSL needs a compiler: install aiogpu's extra [slang], or put glslangValidator "
         "or glslc on the PATH (apt install glslang-tools, brew install glslang, or the Vulkan SDK)."

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from aiogpu._building.shaders import slang_entries
 from aiogpu._building.shaders.slang_files import UnitFiles
-from aiogpu._building.shaders.unit import Unit
+from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError, UnsupportedError
 
 _SLANG_SOURCE = 1
@@ -56,7 +56,9 @@ def _session(path: str) -> tuple[ctypes.CDLL, int]:
     return library, session
 
 
-def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[bytes | None, str]:
+def run(
+    path: str, unit: ShaderUnit, version: tuple[int, int], link: bool
+) -> tuple[bytes | None, str]:
     """The SPIR-V (empty unless `link`), or None; and the log, with the user's file names."""
     if macro := next((name for name in dict(unit.defines) if "(" in name), None):
         raise UnsupportedError(f"Slang can't be given {macro} as a define: put it in a header.")
@@ -81,7 +83,7 @@ def run(path: str, unit: Unit, version: tuple[int, int], link: bool) -> tuple[by
     return code, log
 
 
-def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
+def _write_files(folder: Path, unit: ShaderUnit) -> dict[Path, str]:
     """Write the source (first in the result) and the headers, all inside `folder`."""
     headers = {os.path.normpath(name): text for name, text in dict(unit.headers).items()}
     # Deep enough that no `../` in a name or an include leads out, to other people's files.
@@ -99,7 +101,7 @@ def _write_files(folder: Path, unit: Unit) -> dict[Path, str]:
 
 
 def _compile(
-    path: str, unit: Unit, written: dict[Path, str], options: list[str]
+    path: str, unit: ShaderUnit, written: dict[Path, str], options: list[str]
 ) -> tuple[bytes | None, str]:
     library, session = _session(path)
     files, main = UnitFiles(library, unit, written), next(iter(written))

@@ -9,7 +9,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 from aiogpu._languages.spirv import binary
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Op
+from aiogpu._languages.spirv.grammar import Opcode
 from aiogpu._languages.spirv.kernels import SLANG_PARAMETERS
 
 FUNCTIONS = {  # the result, then the arguments
@@ -36,10 +36,10 @@ def list_parameters(library: ctypes.CDLL, request: int, code: bytes) -> bytes:
     words = binary.unpack(code)
     items = list(binary.split(words))
     for item in items:
-        if item.op in (Op.Name, Op.EntryPoint):
+        if item.op in (Opcode.Name, Opcode.EntryPoint):
             item.decode()
-    names = {item.words[0]: item.text for item in items if item.op == Op.Name}
-    ids = (item.words[1] for item in items if item.op == Op.Variable)
+    names = {item.words[0]: item.text for item in items if item.op == Opcode.Name}
+    ids = (item.words[1] for item in items if item.op == Opcode.Variable)
     # They come entry point by entry point: the block of its values, then its resources in order.
     queue = deque(id for id in ids if names.get(id, "").partition(".")[0] == SLANG_PARAMETERS)
     owned: dict[str, dict[str, int]] = {}
@@ -50,7 +50,7 @@ def list_parameters(library: ctypes.CDLL, request: int, code: bytes) -> bytes:
                 own[names[queue[0]]] = queue[0]
                 queue.popleft()
     for index, item in enumerate(items):
-        if item.op == Op.EntryPoint:
+        if item.op == Opcode.EntryPoint:
             listed = set(item.ids())
             more = (id for id in owned.get(item.text, {}).values() if id not in listed)
             items[index] = Instruction(item.op, (*item.words, *more))

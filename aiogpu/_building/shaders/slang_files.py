@@ -11,7 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-from aiogpu._building.shaders.unit import Unit
+from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError
 
 _NO_INTERFACE = 0x80004002
@@ -21,7 +21,7 @@ _NOT_FOUND = 0x82000005
 class UnitFiles:
     """An `ISlangFileSystem` at `address`. It must outlive the request that is given it."""
 
-    def __init__(self, library: ctypes.CDLL, unit: Unit, written: Container[Path]) -> None:
+    def __init__(self, library: ctypes.CDLL, unit: ShaderUnit, written: Container[Path]) -> None:
         self._unit, self._written = unit, written
         self._blob = CFUNCTYPE(c_void_p, c_char_p, c_size_t)(("slang_createBlob", library))
         count = CFUNCTYPE(c_uint32, c_void_p)(lambda _: 1)

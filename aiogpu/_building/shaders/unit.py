@@ -13,7 +13,7 @@ Pairs = Mapping[str, str] | Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Unit:
+class ShaderUnit:
     name: str  # the file name that the user knows
     text: str
     defines: Pairs = ()

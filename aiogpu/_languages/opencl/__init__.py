@@ -1,5 +1,5 @@
 """OpenCL C, read without a compiler: splitting a source, and the types of kernel arguments."""
 
-from aiogpu._languages.opencl.splitter import Plan, Unit, leave_out, split
+from aiogpu._languages.opencl.splitter import SplitPlan, SplitUnit, leave_out, split
 
-__all__ = ["Plan", "Unit", "leave_out", "split"]
+__all__ = ["SplitPlan", "SplitUnit", "leave_out", "split"]

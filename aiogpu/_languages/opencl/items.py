@@ -11,7 +11,7 @@ from aiogpu._languages.opencl.tokens import (
     IFS,
     OPENING,
     Directive,
-    Run,
+    TextRun,
     depths,
 )
 
@@ -84,7 +84,7 @@ class Scanner:
         self._state = _BETWEEN
         self._open: list[_Conditional] = []
 
-    def scan(self, lexemes: Iterable[Run | Directive]) -> list[Item]:
+    def scan(self, lexemes: Iterable[TextRun | Directive]) -> list[Item]:
         for lexeme in lexemes:
             if isinstance(lexeme, Directive):
                 self._directive(lexeme)
@@ -94,7 +94,7 @@ class Scanner:
             raise UnsureError
         return self._items
 
-    def _run(self, run: Run) -> None:
+    def _run(self, run: TextRun) -> None:
         if not _ODD_SPELLINGS.isdisjoint(run.tokens):
             raise UnsureError
         item = self._item

@@ -12,7 +12,7 @@ from aiogpu._languages.limits import MAX_TYPE_DEPTH, MAX_TYPE_MEMBERS
 from aiogpu._languages.opencl.declarations import Condition, Declarations, Declarator
 from aiogpu._languages.opencl.signatures import BUILTIN_TYPES, is_handle
 from aiogpu._languages.opencl.tokens import is_word, tokenize
-from aiogpu._languages.signature import Member, Type
+from aiogpu._languages.signature import StructMember, Type
 
 KERNEL_NAME = "aiogpu_probe"
 
@@ -249,7 +249,7 @@ def _read_element(question: _Question, size: int, answers: Sequence[int]) -> Typ
             offset = answers[member.offset]
             if not 0 <= offset - end < answers[member.alignment]:  # more than padding is missing
                 return opaque
-            members.append(Member(member.name, offset, _read(member, answers)))
+            members.append(StructMember(member.name, offset, _read(member, answers)))
             end = offset + members[-1].type.size
     if not 0 <= size - end < answers[question.alignment]:
         return opaque

@@ -17,7 +17,7 @@ from aiogpu._languages.limits import check_source_size
 from aiogpu._languages.opencl.items import Item, Scanner, whole_declaration_macros
 from aiogpu._languages.opencl.macros import Macros, UnsureError
 from aiogpu._languages.opencl.meaning import LOCAL_PRAGMA, Meaning, Reader
-from aiogpu._languages.opencl.tokens import IFS, INCLUDES, Directive, Run, lex, tokenize
+from aiogpu._languages.opencl.tokens import IFS, INCLUDES, Directive, TextRun, lex, tokenize
 
 _MARKER = re.compile(r"^// Function: \w", re.M)
 _POSITIONAL = frozenset({"__LINE__", "__builtin_LINE", "__builtin_COLUMN"})
@@ -26,11 +26,11 @@ _POSITIONAL = frozenset({"__LINE__", "__builtin_LINE", "__builtin_COLUMN"})
 _TRAPS = re.compile(r'\?\?/|R(?<!\wR)"[^\s()"]{0,16}\(|/\\\n[/*]|\*\\\n/')
 _SPLIT_WORD = re.compile(r"\\(?<=\w\\)[ \t]*+\n(?:\\[ \t]*+\n)*+\w")
 
-Lexemes = list[Run | Directive]
+Lexemes = list[TextRun | Directive]
 
 
 @dataclass(frozen=True)
-class Unit:
+class SplitUnit:
     """The least that can be built alone: usually one kernel."""
 
     index: int
@@ -39,7 +39,7 @@ class Unit:
     names: tuple[str, ...]
 
 
-class Plan:
+class SplitPlan:
     """How a source can be split. This base keeps it whole; there is always a unit."""
 
     def __init__(
@@ -47,19 +47,19 @@ class Plan:
     ) -> None:
         self._text = text
         self.names = tuple(names)  # of all kernels that can be told, those of headers too
-        self.units: tuple[Unit, ...] = (Unit(0, self.names),)
+        self.units: tuple[SplitUnit, ...] = (SplitUnit(0, self.names),)
         self.uses_globals = uses_globals
         self.reason = reason  # why it stays whole, if it must
 
-    def gaps(self, units: Iterable[Unit]) -> list[int]:
+    def gaps(self, units: Iterable[SplitUnit]) -> list[int]:
         """Where each stretch that a program with these units leaves out starts and ends."""
         return []
 
-    def render(self, units: Iterable[Unit]) -> str:
+    def render(self, units: Iterable[SplitUnit]) -> str:
         """The source of a program with these units."""
         return leave_out(self._text, self.gaps(units))
 
-    def fingerprint(self, units: Iterable[Unit]) -> str:
+    def fingerprint(self, units: Iterable[SplitUnit]) -> str:
         """A digest of what `render` gives, which stays the same when that code only moves."""
         return _digest([self.render(units)])
 
@@ -68,7 +68,7 @@ def split(
     text: str,
     headers: Mapping[str, str] | Iterable[str] = (),
     defines: Mapping[str, str] | Iterable[tuple[str, str]] = (),
-) -> Plan:
+) -> SplitPlan:
     """Plan the parts of normalised `text`, given every header that it may include."""
     check_source_size(len(text))
     others = list(headers.values() if isinstance(headers, Mapping) else headers)
@@ -76,22 +76,24 @@ def split(
         macros, files, (items, *included) = read_items([text, *others], dict(defines))
     except UnsureError:
         # Assuming variables is the safe side: it only keeps launches from overlapping.
-        return Plan(text, (), "its preprocessing is too hard to follow", uses_globals=True)
+        return SplitPlan(text, (), "its preprocessing is too hard to follow", uses_globals=True)
     reader = Reader(macros)
     meanings = [reader.read(item) for item in items]
     foreign = [reader.read(item, in_main=False) for file in included for item in file]
     names = dict.fromkeys(name for meaning in meanings + foreign for name in meaning.kernels)
     if any(meaning.variables for meaning in meanings + foreign):
-        return Plan(text, names, "its kernels share program-scope variables", uses_globals=True)
+        return SplitPlan(
+            text, names, "its kernels share program-scope variables", uses_globals=True
+        )
     if any("__COUNTER__" in each for each in (text, *others, *dict(defines).values())):
-        return Plan(text, names, "__COUNTER__ depends on all the code before it")
+        return SplitPlan(text, names, "__COUNTER__ depends on all the code before it")
     if not any(meaning.functions and meaning.kernels for meaning in meanings):
-        return Plan(text, names, "no kernel of its own can be told apart")
+        return SplitPlan(text, names, "no kernel of its own can be told apart")
     directives = [[each for each in file if isinstance(each, Directive)] for file in files]
     roots = {token for meaning in foreign for token in meaning.uses}
     for file in directives:
         roots.update(t for each in file if each.name != "define" for t in tokenize(each.rest))
-    return _SplitPlan(text, names, items, meanings, directives[0], macros, roots)
+    return _DividedPlan(text, names, items, meanings, directives[0], macros, roots)
 
 
 def read_items(
@@ -153,7 +155,7 @@ def _blank(text: str) -> str:
     return "\n" * text.count("\n") + " " * len(text.rpartition("\n")[2].encode(errors="replace"))
 
 
-class _SplitPlan(Plan):
+class _DividedPlan(SplitPlan):
     def __init__(
         self,
         text: str,
@@ -179,7 +181,9 @@ class _SplitPlan(Plan):
         self._shared, self._shared_words = self._needed(fixed, roots)
         self._seeds = self._group_kernels()
         self.units = tuple(
-            Unit(index, tuple(dict.fromkeys(name for i in seeds for name in meanings[i].kernels)))
+            SplitUnit(
+                index, tuple(dict.fromkeys(name for i in seeds for name in meanings[i].kernels))
+            )
             for index, seeds in enumerate(self._seeds)
         )
         # Unused functions are compiled once, so that a split hides no error in them.
@@ -239,7 +243,7 @@ class _SplitPlan(Plan):
         names = self._sorted_names
         return names[bisect_right(names, stem) : bisect_left(names, stem + "\U0010ffff")]
 
-    def _select(self, units: Iterable[Unit]) -> tuple[set[int], bool]:
+    def _select(self, units: Iterable[SplitUnit]) -> tuple[set[int], bool]:
         """The items to keep, and whether their code depends on where it stands."""
         items, words = self._needed(index for unit in units for index in self._seeds[unit.index])
         positional = not (
@@ -247,7 +251,7 @@ class _SplitPlan(Plan):
         )
         return (items | self._shared) - self._repeats, positional
 
-    def gaps(self, units: Iterable[Unit]) -> list[int]:
+    def gaps(self, units: Iterable[SplitUnit]) -> list[int]:
         kept, _ = self._select(units)
         starts = [directive.start for directive in self._directives]
         gaps: list[int] = []
@@ -269,7 +273,7 @@ class _SplitPlan(Plan):
             gaps.append(item.end)
         return gaps
 
-    def fingerprint(self, units: Iterable[Unit]) -> str:
+    def fingerprint(self, units: Iterable[SplitUnit]) -> str:
         units = tuple(units)
         kept, positional = self._select(units)
         if positional:

@@ -40,7 +40,7 @@ class Directive:
 
 
 @dataclass(slots=True)
-class Run:
+class TextRun:
     """A brace, a literal, or the code between such things, comments and directives.
 
     Most of a source is inside functions, where a run can be taken in without a Python loop.
@@ -64,14 +64,14 @@ def is_word(token: str) -> bool:
     return token[0].isalpha() or token[0] in "_$"
 
 
-def lex(text: str) -> Iterator[Run | Directive]:
+def lex(text: str) -> Iterator[TextRun | Directive]:
     """The directives and the code, in order. Code under `#if 0` is left out."""
     dead = 0  # conditionals open since an `#if 0`
     for match in _LEXEME.finditer(text):
         kind = match.lastgroup
         if kind is None:
             if not dead and (tokens := tokenize(match[0])):
-                yield Run(match.start(), match[0], tokens)
+                yield TextRun(match.start(), match[0], tokens)
         elif kind == "directive":
             parts = _DIRECTIVE.match(strip_comments(match[0]))
             assert parts is not None

@@ -7,8 +7,8 @@ from aiogpu._errors import BuildError
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.spirv import binary, checks, grammar, rewrite
 from aiogpu._languages.spirv.constants import Constants
-from aiogpu._languages.spirv.kernels import Kernels
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.kernels import EntryPointReader
+from aiogpu._languages.spirv.module import SpirvModule
 from aiogpu._languages.spirv.needs import needs
 
 __all__ = ["Shader", "read"]
@@ -31,10 +31,10 @@ def read(data: bytes, constants: Mapping[str | int, bool | int | float] | None =
     Raises `BuildError` for a bad module, `ArgumentError` for bad constants, and
     `UnsupportedError` for a module in a dialect of SPIR-V that can't be read.
     """
-    module = Module(data)
+    module = SpirvModule(data)
     checks.check(module)
     values = Constants(module, constants or {})
-    reader = Kernels(module, values)
+    reader = EntryPointReader(module, values)
     kernels = [reader.read(e) for e in module.entries if e.words[0] == grammar.GL_COMPUTE]
     if not kernels:
         raise BuildError("The SPIR-V module has no compute entry point.")

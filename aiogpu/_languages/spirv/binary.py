@@ -6,7 +6,7 @@ from itertools import chain, cycle, repeat
 
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import check_source_size
-from aiogpu._languages.spirv.grammar import MAGIC, SHAPES, Op
+from aiogpu._languages.spirv.grammar import MAGIC, SHAPES, Opcode
 
 MAX_INSTRUCTIONS = 2_000_000
 MAX_IDS = 4_194_303  # the specification's own limit
@@ -34,15 +34,15 @@ class Instruction:
         return [id for _, id in self.uses]
 
     def error(self, why: str) -> BuildError:
-        known = self.op in frozenset(Op)
-        name = f"Op{Op(self.op).name}" if known else f"the instruction with opcode {self.op}"
+        known = self.op in frozenset(Opcode)
+        name = f"Op{Opcode(self.op).name}" if known else f"the instruction with opcode {self.op}"
         return malformed(f"{name} at word {self.at} {why}")
 
     def decode(self, case_words: int = 1) -> None:
         """Sort the operands by the grammar, and refuse too few or too many."""
         required, optional, repeats = SHAPES[self.op]
         words = self.words
-        if self.op == Op.SpecConstantOp and len(words) > 2:
+        if self.op == Opcode.SpecConstantOp and len(words) > 2:
             inner, optional, repeats = SHAPES.get(words[2], ("", "", False))
             if not inner.startswith("trv"):
                 raise self.error("names no operation on constants")

@@ -11,11 +11,11 @@ from aiogpu._languages.limits import MAX_TYPE_DEPTH
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.flow import check_flow
-from aiogpu._languages.spirv.grammar import Op, Storage, opcodes
-from aiogpu._languages.spirv.module import Function, Module
+from aiogpu._languages.spirv.grammar import Opcode, Storage, opcodes
+from aiogpu._languages.spirv.module import Function, SpirvModule
 
-_SCALARS = (Op.TypeBool, Op.TypeInt, Op.TypeFloat)
-_INT, _FLOAT, _BOOL = Op.TypeInt, Op.TypeFloat, Op.TypeBool
+_SCALARS = (Opcode.TypeBool, Opcode.TypeInt, Opcode.TypeFloat)
+_INT, _FLOAT, _BOOL = Opcode.TypeInt, Opcode.TypeFloat, Opcode.TypeBool
 
 # Operations that work lane by lane: the kinds of their result and of their operands.
 _LANEWISE = {
@@ -41,7 +41,7 @@ _GLSL_OPERANDS = {
 }
 
 
-def check(module: Module) -> None:
+def check(module: SpirvModule) -> None:
     checker = _Checker(module)
     for instruction in module.preamble:
         if instruction.op in grammar.TYPES:
@@ -53,12 +53,12 @@ def check(module: Module) -> None:
         check_flow(function)
     for entry in module.entries:
         kind = module.defined[module.functions[entry.words[1]].head.words[3]]
-        if len(kind.words) != 2 or module.defined[kind.words[1]].op != Op.TypeVoid:
+        if len(kind.words) != 2 or module.defined[kind.words[1]].op != Opcode.TypeVoid:
             raise entry.error("names a function that takes or returns something")
 
 
 class _Checker:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: SpirvModule) -> None:
         self.module = module
         self.defined = module.defined
         self.depth: dict[int, int] = {}
@@ -71,29 +71,31 @@ class _Checker:
             **dict.fromkeys(opcodes("44 51 80"), self.composite),
             **dict.fromkeys(opcodes("65 66"), self.access_chain),
             **dict.fromkeys(opcodes("224 225"), self.barrier),
-            **dict.fromkeys(opcodes("3 8"), lambda i: self.names_only(i.ids(), Op.String)),
+            **dict.fromkeys(opcodes("3 8"), lambda i: self.names_only(i.ids(), Opcode.String)),
             **dict.fromkeys(
-                opcodes("74 75"), lambda i: self.names_only(i.ids()[:1], Op.DecorationGroup)
+                opcodes("74 75"), lambda i: self.names_only(i.ids()[:1], Opcode.DecorationGroup)
             ),
             **dict.fromkeys(opcodes("142-146 148"), self.product),
-            Op.ExecutionModeId: self.all_constant,
-            Op.SpecConstantOp: self.constant_operation,
-            Op.Variable: self.variable,
-            Op.Load: lambda i: self.target(i.words[2]) == i.type,
-            Op.Store: lambda i: self.target(i.words[0]) == self.type(i.words[1]),
-            Op.ArrayLength: self.array_length,
-            Op.FunctionCall: self.call,
-            Op.ExtInst: self.extended,
-            Op.VectorShuffle: self.shuffle,
-            Op.CompositeExtract: lambda i: self.walk(self.type(i.words[2]), i.words[3:]) == i.type,
-            Op.CompositeInsert: self.insert,
-            Op.CopyObject: lambda i: self.type(i.words[2]) == i.type,
-            Op.Select: self.select,
-            Op.Phi: lambda i: all(self.type(id) == i.type for id in i.words[2::2]),
-            Op.BranchConditional: lambda i: self.kind(self.type(i.words[0])) == _BOOL,
-            Op.Switch: lambda i: self.kind(self.type(i.words[0])) == _INT,
-            Op.Return: lambda i: self.kind(self.returns) == Op.TypeVoid,
-            Op.ReturnValue: lambda i: self.type(i.words[0]) == self.returns,
+            Opcode.ExecutionModeId: self.all_constant,
+            Opcode.SpecConstantOp: self.constant_operation,
+            Opcode.Variable: self.variable,
+            Opcode.Load: lambda i: self.target(i.words[2]) == i.type,
+            Opcode.Store: lambda i: self.target(i.words[0]) == self.type(i.words[1]),
+            Opcode.ArrayLength: self.array_length,
+            Opcode.FunctionCall: self.call,
+            Opcode.ExtInst: self.extended,
+            Opcode.VectorShuffle: self.shuffle,
+            Opcode.CompositeExtract: lambda i: (
+                self.walk(self.type(i.words[2]), i.words[3:]) == i.type
+            ),
+            Opcode.CompositeInsert: self.insert,
+            Opcode.CopyObject: lambda i: self.type(i.words[2]) == i.type,
+            Opcode.Select: self.select,
+            Opcode.Phi: lambda i: all(self.type(id) == i.type for id in i.words[2::2]),
+            Opcode.BranchConditional: lambda i: self.kind(self.type(i.words[0])) == _BOOL,
+            Opcode.Switch: lambda i: self.kind(self.type(i.words[0])) == _INT,
+            Opcode.Return: lambda i: self.kind(self.returns) == Opcode.TypeVoid,
+            Opcode.ReturnValue: lambda i: self.type(i.words[0]) == self.returns,
         }
 
     def check(self, instruction: Instruction) -> None:
@@ -104,8 +106,8 @@ class _Checker:
     def check_function(self, function: Function) -> None:
         kind = self.defined[function.head.words[3]]
         self.returns = function.head.type
-        takes = [item.type for item in function.body if item.op == Op.FunctionParameter]
-        if kind.op != Op.TypeFunction or kind.words[1:] != (self.returns, *takes):
+        takes = [item.type for item in function.body if item.op == Opcode.FunctionParameter]
+        if kind.op != Opcode.TypeFunction or kind.words[1:] != (self.returns, *takes):
             raise function.head.error("does not match its type")
         for instruction in function.body:
             self.check(instruction)
@@ -122,24 +124,24 @@ class _Checker:
             fits = words[1] in (8, 16, 32, 64) and words[2] < 2
         elif op == _FLOAT:
             fits = words[1] in (16, 32, 64)
-        elif op == Op.TypeVector:
+        elif op == Opcode.TypeVector:
             fits = self.kind(words[1]) in _SCALARS and 2 <= words[2] <= 4
-        elif op == Op.TypeMatrix:
+        elif op == Opcode.TypeMatrix:
             kind, _, rows = self.lanes(words[1])
             fits = kind == _FLOAT and rows > 1 and 2 <= words[2] <= 4
-        elif op == Op.TypeStruct or op in grammar.ARRAYS:
+        elif op == Opcode.TypeStruct or op in grammar.ARRAYS:
             kinds = [self.kind(id) for id in parts]
-            fits = Op.TypeVoid not in kinds and Op.TypeFunction not in kinds
-            fits = fits and Op.TypeRuntimeArray not in (
-                kinds[:-1] if op == Op.TypeStruct else kinds
+            fits = Opcode.TypeVoid not in kinds and Opcode.TypeFunction not in kinds
+            fits = fits and Opcode.TypeRuntimeArray not in (
+                kinds[:-1] if op == Opcode.TypeStruct else kinds
             )
-            if op == Op.TypeArray:
+            if op == Opcode.TypeArray:
                 length = self.defined[words[2]]
                 fits = fits and length.op in grammar.CONSTANTS and self.kind(length.type) == _INT
         if not fits:
             raise type.error("is not a valid type")
         # A pointer starts anew: nothing follows one, and device addresses may form cycles.
-        inner = [] if op == Op.TypePointer else [self.depth.get(id, 0) for id in parts]
+        inner = [] if op == Opcode.TypePointer else [self.depth.get(id, 0) for id in parts]
         self.depth[type.result] = 1 + max(inner, default=0)
         if self.depth[type.result] > MAX_TYPE_DEPTH:
             raise BuildError(f"The shader nests types deeper than the limit of {MAX_TYPE_DEPTH}.")
@@ -153,12 +155,12 @@ class _Checker:
     def target(self, pointer: int) -> int:
         """The type that a value points to, or 0."""
         type = self.defined[self.type(pointer)]
-        return type.words[2] if type.op == Op.TypePointer else 0
+        return type.words[2] if type.op == Opcode.TypePointer else 0
 
     def lanes(self, id: int) -> tuple[int, int, int]:
         """The kind, width and count of a scalar's or a vector's components."""
         type, count = self.defined[id], 1
-        if type.op == Op.TypeVector:
+        if type.op == Opcode.TypeVector:
             type, count = self.defined[type.words[1]], type.words[2]
         return type.op, type.words[1] if type.op in (_INT, _FLOAT) else 0, count
 
@@ -166,12 +168,12 @@ class _Checker:
         """The type that the indices lead to, or 0. None is an index known only at run time."""
         for index in indices:
             type = self.defined[id]
-            if type.op == Op.TypeStruct:
+            if type.op == Opcode.TypeStruct:
                 if index is None or index >= len(type.words) - 1:
                     return 0
                 id = type.words[1 + index]
             elif type.op in grammar.ARRAYS or (
-                type.op in (Op.TypeVector, Op.TypeMatrix) and (index or 0) < type.words[2]
+                type.op in (Opcode.TypeVector, Opcode.TypeMatrix) and (index or 0) < type.words[2]
             ):
                 id = type.words[1]
             else:
@@ -197,7 +199,7 @@ class _Checker:
         if any(shape[:2] != (_FLOAT, result[1]) for shape in shapes):
             return False
         (rows, inner), (others, columns) = left[2:], right[2:]
-        if instruction.op in (Op.VectorTimesScalar, Op.MatrixTimesScalar):
+        if instruction.op in (Opcode.VectorTimesScalar, Opcode.MatrixTimesScalar):
             return result == left and (others, columns) == (1, 1)
         if inner == 1:  # a vector on the left is a row
             return rows == others and result[2:] == (columns, 1)
@@ -206,7 +208,7 @@ class _Checker:
     def shape(self, id: int) -> tuple[int, int, int, int]:
         """As `lanes`, and then the number of columns."""
         type = self.defined[id]
-        if type.op == Op.TypeMatrix:
+        if type.op == Opcode.TypeMatrix:
             return (*self.lanes(type.words[1]), type.words[2])
         return (*self.lanes(id), 1)
 
@@ -217,20 +219,20 @@ class _Checker:
     def composite(self, instruction: Instruction) -> bool:
         type = self.defined[instruction.type]
         parts = [self.type(id) for id in instruction.words[2:]]
-        if instruction.op != Op.CompositeConstruct and not self.all_constant(instruction):
+        if instruction.op != Opcode.CompositeConstruct and not self.all_constant(instruction):
             return False
-        if type.op == Op.TypeStruct:
+        if type.op == Opcode.TypeStruct:
             return tuple(parts) == type.words[1:]
-        if type.op == Op.TypeVector:  # compilers mix the signs of its parts, which does no harm
+        if type.op == Opcode.TypeVector:  # compilers mix the signs of its parts, which does no harm
             lanes = [self.lanes(id) for id in parts]
             alike = all(part[:2] == self.lanes(type.result)[:2] for part in lanes)
             count = sum(part[2] for part in lanes)
-            joins = instruction.op == Op.CompositeConstruct or count == len(parts)
+            joins = instruction.op == Opcode.CompositeConstruct or count == len(parts)
             return alike and joins and count == type.words[2]
-        if type.op == Op.TypeArray:
+        if type.op == Opcode.TypeArray:
             length = self.defined[type.words[2]]
-            count = length.words[2] if length.op == Op.Constant else len(parts)
-        elif type.op == Op.TypeMatrix:
+            count = length.words[2] if length.op == Opcode.Constant else len(parts)
+        elif type.op == Opcode.TypeMatrix:
             count = type.words[2]
         else:
             return False
@@ -238,7 +240,7 @@ class _Checker:
 
     def all_constant(self, instruction: Instruction) -> bool:
         kinds = (self.defined[id].op for id in instruction.ids()[1:])
-        return all(op in grammar.CONSTANTS or op == Op.Undef for op in kinds)
+        return all(op in grammar.CONSTANTS or op == Opcode.Undef for op in kinds)
 
     def constant_operation(self, instruction: Instruction) -> bool:
         type, result, op, *operands = instruction.words
@@ -251,35 +253,35 @@ class _Checker:
 
     def variable(self, variable: Instruction) -> bool:
         pointer = self.defined[variable.type]
-        if pointer.op != Op.TypePointer or pointer.words[1] != variable.words[2]:
+        if pointer.op != Opcode.TypePointer or pointer.words[1] != variable.words[2]:
             return False
         if pointer.words[1] == Storage.PhysicalStorageBuffer:
             return False
-        if self.kind(pointer.words[2]) in (Op.TypeVoid, Op.TypeFunction):
+        if self.kind(pointer.words[2]) in (Opcode.TypeVoid, Opcode.TypeFunction):
             return False
         return all(self.type(initial) == pointer.words[2] for initial in variable.words[3:])
 
     def access_chain(self, chain: Instruction) -> bool:
         base, result = self.module.type_of(chain.words[2]), self.defined[chain.type]
-        if not base.op == result.op == Op.TypePointer or base.words[1] != result.words[1]:
+        if not base.op == result.op == Opcode.TypePointer or base.words[1] != result.words[1]:
             return False
         id = base.words[2]
         for index in (self.defined[operand] for operand in chain.words[3:]):
             if not id or self.kind(index.type) != _INT:
                 return False
             # Only a member's index must be in range: elsewhere it may stand in dead code.
-            member = self.kind(id) == Op.TypeStruct and index.op == Op.Constant
+            member = self.kind(id) == Opcode.TypeStruct and index.op == Opcode.Constant
             id = self.walk(id, [index.words[2] if member else None])
         return id == result.words[2]
 
     def array_length(self, instruction: Instruction) -> bool:
         block = self.target(instruction.words[2])
         return bool(block) and (
-            self.kind(self.walk(block, instruction.words[3:])) == Op.TypeRuntimeArray
+            self.kind(self.walk(block, instruction.words[3:])) == Opcode.TypeRuntimeArray
         )
 
     def atomic(self, instruction: Instruction) -> bool:
-        stores = instruction.op == Op.AtomicStore
+        stores = instruction.op == Opcode.AtomicStore
         pointer, scope, semantics, *rest = instruction.words[0 if stores else 2 :]
         type = self.target(pointer)
         return (
@@ -300,7 +302,7 @@ class _Checker:
             return False
         # Before it is optimised, code from HLSL passes pointers of another storage class.
         return all(
-            wanted == type or self.kind(type) == Op.TypePointer
+            wanted == type or self.kind(type) == Opcode.TypePointer
             for wanted, type in zip(kind.words[2:], given, strict=True)
         )
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from aiogpu._errors import ArgumentError, BuildError
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction, malformed
-from aiogpu._languages.spirv.grammar import Decoration, Op
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.grammar import Decoration, Opcode
+from aiogpu._languages.spirv.module import SpirvModule
 from aiogpu._languages.spirv.types import scalar_name
 
 # A scalar's bits, the parts of a composite, or None where it is undefined or not worked out.
 Value = int | tuple["Value", ...] | None
 
-_SETTABLE = (Op.SpecConstantTrue, Op.SpecConstantFalse, Op.SpecConstant)
+_SETTABLE = (Opcode.SpecConstantTrue, Opcode.SpecConstantFalse, Opcode.SpecConstant)
 _MAX_COPY = 256  # parts of a composite that one operation may copy, to keep the time linear
 
 
@@ -66,7 +66,7 @@ _SIGNED: dict[int, Callable[..., int]] = {
 class Constants:
     """Every constant of a module, after specialisation."""
 
-    def __init__(self, module: Module, given: Mapping[str | int, bool | int | float]) -> None:
+    def __init__(self, module: SpirvModule, given: Mapping[str | int, bool | int | float]) -> None:
         self._module = module
         self._values: dict[int, Value] = {}
         self._settable: dict[int, list[Instruction]] = {}  # several may share one SpecId
@@ -101,7 +101,7 @@ class Constants:
             if mode.words[1] not in (grammar.LOCAL_SIZE, grammar.LOCAL_SIZE_ID):
                 continue
             by_id = mode.words[1] == grammar.LOCAL_SIZE_ID
-            if len(mode.words) != 5 or by_id != (mode.op == Op.ExecutionModeId):
+            if len(mode.words) != 5 or by_id != (mode.op == Opcode.ExecutionModeId):
                 raise mode.error("does not give three sizes")
             if not self._workgroup_size:
                 sizes = [
@@ -111,14 +111,14 @@ class Constants:
         # The built-in overrides the execution mode, for every entry point.
         if id := self._workgroup_size:
             value = self._values[id]
-            if isinstance(value, tuple) and self._module.type_of(id).op == Op.TypeVector:
+            if isinstance(value, tuple) and self._module.type_of(id).op == Opcode.TypeVector:
                 sizes = [self._positive(id, part, what) for part in value]
         if len(sizes) != 3 or not all(sizes):
             raise malformed(f"kernel {entry.text!r} has no local size")
         return sizes[0], sizes[1], sizes[2]
 
     def _positive(self, id: int, value: Value, what: str) -> int:
-        if id not in self._values or (type := self._scalar_type(id)).op != Op.TypeInt:
+        if id not in self._values or (type := self._scalar_type(id)).op != Opcode.TypeInt:
             raise malformed(f"%{id} is used as a size, but is not an integer constant")
         if isinstance(value, int):
             value = _signed(value, type.words[1]) if type.words[2] else value
@@ -137,7 +137,7 @@ class Constants:
         seen, pending = {id}, [id]
         while pending:
             constant = self._module.defined[pending.pop()]
-            if constant.op in (Op.SpecConstantOp, Op.SpecConstantComposite):
+            if constant.op in (Opcode.SpecConstantOp, Opcode.SpecConstantComposite):
                 parts = (set(constant.ids()) & self._values.keys()) - seen
                 seen |= parts
                 pending += parts
@@ -150,11 +150,11 @@ class Constants:
 
     def _scalar_type(self, id: int) -> Instruction:
         type = self._module.type_of(id)
-        return self._module.defined[type.words[1]] if type.op == Op.TypeVector else type
+        return self._module.defined[type.words[1]] if type.op == Opcode.TypeVector else type
 
     def _width(self, id: int) -> int:
         type = self._scalar_type(id)
-        return type.words[1] if type.op in (Op.TypeInt, Op.TypeFloat) else 1
+        return type.words[1] if type.op in (Opcode.TypeInt, Opcode.TypeFloat) else 1
 
     def _names(self) -> dict[str, int]:
         module = self._module
@@ -204,43 +204,43 @@ class Constants:
         id = self._module.decorations(constant.result).get(Decoration.SpecId)
         if id is not None and id in self.packed:
             return int.from_bytes(self.packed[id], "little")
-        if op in (Op.Constant, Op.SpecConstant):
+        if op in (Opcode.Constant, Opcode.SpecConstant):
             bits = sum(word << 32 * place for place, word in enumerate(words[2:]))
             return bits % (1 << self._width(constant.result))
-        if op in (Op.ConstantComposite, Op.SpecConstantComposite):
+        if op in (Opcode.ConstantComposite, Opcode.SpecConstantComposite):
             return tuple(self._values.get(part) for part in words[2:])
-        if op == Op.ConstantNull:
+        if op == Opcode.ConstantNull:
             type = self._module.defined[constant.type]
-            return (0,) * type.words[2] if type.op == Op.TypeVector else 0
-        if op == Op.SpecConstantOp:
+            return (0,) * type.words[2] if type.op == Opcode.TypeVector else 0
+        if op == Opcode.SpecConstantOp:
             return self._operate(constant)
-        return int(op in (Op.ConstantTrue, Op.SpecConstantTrue))
+        return int(op in (Opcode.ConstantTrue, Opcode.SpecConstantTrue))
 
     def _operate(self, constant: Instruction) -> Value:
         op, ids = constant.words[2], constant.ids()[1:]
         operands = [self._values.get(id) for id in ids]
         numbers = constant.words[3 + len(ids) :]
-        if op == Op.CompositeExtract:
+        if op == Opcode.CompositeExtract:
             value = operands[0]
             for index in numbers:
                 if isinstance(value, tuple):  # otherwise it is null or undefined, like its parts
                     value = value[index] if index < len(value) else None
             return value
-        if op == Op.CompositeInsert:
+        if op == Opcode.CompositeInsert:
             return _insert(operands[0], operands[1], numbers)
-        if op == Op.Select and isinstance(operands[0], int):
+        if op == Opcode.Select and isinstance(operands[0], int):
             return operands[1] if operands[0] else operands[2]
         types = [self._module.type_of(id) for id in ids]
         lanes = [
-            _lanes(value, type.words[2] if type.op == Op.TypeVector else 1)
+            _lanes(value, type.words[2] if type.op == Opcode.TypeVector else 1)
             for value, type in zip(operands, types, strict=True)
         ]
-        if op == Op.VectorShuffle:
+        if op == Opcode.VectorShuffle:
             both = lanes[0] + lanes[1]
             return tuple(both[index] if index < len(both) else None for index in numbers)
         widths = [self._width(id) for id in (constant.result, *ids)]
         results = tuple(_apply(op, lane, widths) for lane in zip(*lanes, strict=False))
-        vector = self._module.defined[constant.type].op == Op.TypeVector
+        vector = self._module.defined[constant.type].op == Opcode.TypeVector
         return results if vector else results[0]
 
 
@@ -252,7 +252,7 @@ def _apply(op: int, operands: tuple[Value, ...], widths: list[int]) -> Value:
     numbers = [operand for operand in operands if isinstance(operand, int)]
     if len(numbers) < len(operands):
         return None
-    if op == Op.Select:
+    if op == Opcode.Select:
         return numbers[1] if numbers[0] else numbers[2]
     function = _UNSIGNED.get(op) or _SIGNED.get(op)
     if function is None or (op == 124 and widths[0] != widths[1]):
@@ -281,11 +281,11 @@ def _signed(bits: int, width: int) -> int:
 def _pack(value: object, type: Instruction) -> bytes | None:
     """The bytes that Vulkan wants for a constant of this type, or None if it does not fit."""
     try:
-        if type.op == Op.TypeFloat:
+        if type.op == Opcode.TypeFloat:
             return struct.pack({16: "<e", 32: "<f", 64: "<d"}[type.words[1]], value)
         if not isinstance(value, int):
             return None
-        if type.op == Op.TypeBool:
+        if type.op == Opcode.TypeBool:
             return struct.pack("<I", value) if value in (0, 1) else None
         return value.to_bytes(type.words[1] // 8, "little", signed=bool(type.words[2]))
     except (OverflowError, struct.error):

@@ -2,34 +2,34 @@
 
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Op
+from aiogpu._languages.spirv.grammar import Opcode
 from aiogpu._languages.spirv.module import Function
 
 
-class _Block:
+class _BasicBlock:
     def __init__(self, label: Instruction) -> None:
         self.label = label
         self.body: list[Instruction] = []
-        self.targets: list[_Block] = []
-        self.sources: list[_Block] = []
+        self.targets: list[_BasicBlock] = []
+        self.sources: list[_BasicBlock] = []
         self.is_loop = False
         # Its place in the tree of dominators. `jump` is an ancestor, so spaced that any other is
         # reached in a logarithmic number of steps.
         self.depth = -1  # not reachable
         self.parent = self.jump = self
 
-    def attach(self, parent: "_Block") -> None:
+    def attach(self, parent: "_BasicBlock") -> None:
         far = parent.jump
         even = parent.depth - far.depth == far.depth - far.jump.depth
         self.depth, self.parent, self.jump = parent.depth + 1, parent, far.jump if even else parent
 
-    def ancestor(self, depth: int) -> "_Block":
+    def ancestor(self, depth: int) -> "_BasicBlock":
         block = self
         while block.depth > depth:
             block = block.jump if block.jump.depth >= depth else block.parent
         return block
 
-    def dominates(self, other: "_Block") -> bool:
+    def dominates(self, other: "_BasicBlock") -> bool:
         """Whether every path to `other` passes through this block."""
         return other.depth < 0 or (self.depth >= 0 and other.ancestor(self.depth) is self)
 
@@ -56,7 +56,7 @@ def check_flow(function: Function) -> None:
         sources = sorted(source.label.result for source in block.sources)
         for item in block.body:
             uses = [(id, block) for letter, id in item.uses if letter == "v"]
-            if item.op == Op.Phi:
+            if item.op == Opcode.Phi:
                 values, parents = item.words[2::2], item.words[3::2]
                 if sorted(parents) != sources:
                     raise item.error("does not list the blocks that lead to it")
@@ -66,16 +66,16 @@ def check_flow(function: Function) -> None:
                     raise item.error(f"uses %{id}, which is not defined on every path to it")
 
 
-def _blocks(function: Function) -> tuple[list[_Block], dict[int, _Block]]:
+def _blocks(function: Function) -> tuple[list[_BasicBlock], dict[int, _BasicBlock]]:
     """The blocks, and the one in which each id is defined."""
-    blocks: list[_Block] = []
-    home: dict[int, _Block] = {}
+    blocks: list[_BasicBlock] = []
+    home: dict[int, _BasicBlock] = {}
     for item in function.body:
-        if item.op == Op.Label:
-            blocks.append(_Block(item))
+        if item.op == Opcode.Label:
+            blocks.append(_BasicBlock(item))
         if blocks:
             blocks[-1].body.append(item)
-            blocks[-1].is_loop |= item.op == Op.LoopMerge
+            blocks[-1].is_loop |= item.op == Opcode.LoopMerge
             if item.result:
                 home[item.result] = blocks[-1]
     for block in blocks:
@@ -86,7 +86,7 @@ def _blocks(function: Function) -> tuple[list[_Block], dict[int, _Block]]:
     return blocks, home
 
 
-def _forward_order(first: _Block) -> list[_Block]:
+def _forward_order(first: _BasicBlock) -> list[_BasicBlock]:
     """The reachable blocks, each after all that lead to it other than around a loop."""
     seen, finished = {first}, []
     stack = [(first, iter(first.targets))]
@@ -100,7 +100,7 @@ def _forward_order(first: _Block) -> list[_Block]:
     return finished[::-1]
 
 
-def _common_dominator(a: _Block, b: _Block) -> _Block:
+def _common_dominator(a: _BasicBlock, b: _BasicBlock) -> _BasicBlock:
     a, b = a.ancestor(b.depth), b.ancestor(a.depth)
     while a is not b:
         a, b = (a.parent, b.parent) if a.jump is b.jump else (a.jump, b.jump)

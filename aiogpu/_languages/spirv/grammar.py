@@ -8,7 +8,7 @@ LOCAL_SIZE, LOCAL_SIZE_ID = 17, 38  # execution modes
 WORKGROUP_SIZE = 25  # built-in
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     Nop = 0
     Undef = 1
     Source = 3
@@ -217,17 +217,17 @@ TYPES = opcodes("19-30 32 33")
 CONSTANTS = opcodes("41-44 46 48-52")
 TERMINATORS = opcodes("249-255 4416")
 ATOMICS = opcodes("227-230 232-242 5614 5615 6035")
-ARRAYS = frozenset({Op.TypeArray, Op.TypeRuntimeArray})
-EXTENDED = frozenset({Op.ExtInst, Op.ExtInstWithForwardRefs})
+ARRAYS = frozenset({Opcode.TypeArray, Opcode.TypeRuntimeArray})
+EXTENDED = frozenset({Opcode.ExtInst, Opcode.ExtInstWithForwardRefs})
 ANNOTATIONS = opcodes("71-75 332 5632 5633")
 
 # The sections of a module, in the order in which they must come.
 _SECTIONS = (
     *map(opcodes, ("17", "10", "11", "14", "15", "16 331", "2-7 330")),
     ANNOTATIONS,
-    TYPES | CONSTANTS | {Op.TypeForwardPointer},
+    TYPES | CONSTANTS | {Opcode.TypeForwardPointer},
 )
 SECTION = {op: place for place, ops in enumerate(_SECTIONS) for op in ops}
 DECLARATIONS = len(_SECTIONS) - 1
 # These may stand among the declarations as well as in a function.
-ANYWHERE = EXTENDED | {Op.Nop, Op.Undef, Op.Line, Op.NoLine, Op.Variable}
+ANYWHERE = EXTENDED | {Opcode.Nop, Opcode.Undef, Opcode.Line, Opcode.NoLine, Opcode.Variable}

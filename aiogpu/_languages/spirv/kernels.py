@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from aiogpu._errors import BuildError
-from aiogpu._languages.signature import Member, Parameter, Signature, Type
+from aiogpu._languages.signature import Parameter, Signature, StructMember, Type
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.constants import Constants
-from aiogpu._languages.spirv.grammar import Decoration, Op, Storage
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
+from aiogpu._languages.spirv.module import SpirvModule
 from aiogpu._languages.spirv.types import Layouts, unique
 
 # Entry points share functions and types, so their sum can be far larger than the module.
@@ -17,9 +17,9 @@ MAX_STEPS = 1_000_000
 _BOUND = (Storage.UniformConstant, Storage.Uniform, Storage.StorageBuffer)
 _UNBOUND = (Storage.Input, Storage.Workgroup, Storage.Private, Storage.PushConstant)
 _OPAQUE: dict[int, str] = {
-    Op.TypeImage: "images",
-    Op.TypeSampledImage: "images",
-    Op.TypeSampler: "samplers",
+    Opcode.TypeImage: "images",
+    Opcode.TypeSampledImage: "images",
+    Opcode.TypeSampler: "samplers",
 }
 _ADDRESSES = "device addresses"
 _ONE_FILE = (5, 11)  # HLSL and Slang, whose entry points all see every global
@@ -27,7 +27,7 @@ SLANG_PARAMETERS = "entryPointParams"  # the struct in which it gathers an entry
 
 
 @dataclass(frozen=True)
-class Kernel:
+class EntryPoint:
     entry: Instruction
     signature: Signature
     functions: set[int]
@@ -36,15 +36,15 @@ class Kernel:
     scalar_layout: bool
 
 
-class Kernels:
-    def __init__(self, module: Module, constants: Constants) -> None:
+class EntryPointReader:
+    def __init__(self, module: SpirvModule, constants: Constants) -> None:
         self._module = module
         self._constants = constants
         self._layouts = Layouts(module, constants.length)
         self._steps = 0
         self._scalar_layout = False
         self._reads: dict[tuple[int, int], set[int] | None] = {}
-        languages = {item.words[0] for item in module.preamble if item.op == Op.Source}
+        languages = {item.words[0] for item in module.preamble if item.op == Opcode.Source}
         self._shared = [
             id
             for id in (() if languages.isdisjoint(_ONE_FILE) else module.variables)
@@ -53,16 +53,18 @@ class Kernels:
         # What aiogpu lacks for a type, a variable or a function.
         self._lacks = dict.fromkeys(module.forward_pointers, _ADDRESSES)
         for item in module.preamble:
-            if (item.op in grammar.TYPES or item.op == Op.Variable) and (why := self._lack(item)):
+            if (item.op in grammar.TYPES or item.op == Opcode.Variable) and (
+                why := self._lack(item)
+            ):
                 self._lacks[item.result] = why
-            if item.op == Op.TypeArray:
+            if item.op == Opcode.TypeArray:
                 constants.length(item)  # a driver sizes every array, used or not
         for id, function in module.functions.items():
             for item in function.body:
                 if item.type in self._lacks:
                     self._lacks.setdefault(id, self._lacks[item.type])
 
-    def read(self, entry: Instruction) -> Kernel:
+    def read(self, entry: Instruction) -> EntryPoint:
         module = self._module
         functions, used = self._reach(entry.words[1])
         lacks = {self._lacks[id] for id in (*used, *functions) if id in self._lacks}
@@ -110,7 +112,7 @@ class Kernels:
         )
         shared = [module.pointee(id) for id in used if self._storage(id) == Storage.Workgroup]
         memory = sum(self._layouts.packed_size(type.result) for type in shared)
-        return Kernel(entry, signature, functions, used, memory, self._scalar_layout)
+        return EntryPoint(entry, signature, functions, used, memory, self._scalar_layout)
 
     def _unused(self, entry: Instruction, used: list[int]) -> list[int]:
         """Users count what they wrote, used or not; but they could not pass an image."""
@@ -150,10 +152,10 @@ class Kernels:
     def _lack(self, item: Instruction) -> str:
         if item.op in _OPAQUE:
             return _OPAQUE[item.op]
-        if item.op == Op.TypePointer and item.words[1] == Storage.PhysicalStorageBuffer:
+        if item.op == Opcode.TypePointer and item.words[1] == Storage.PhysicalStorageBuffer:
             return _ADDRESSES
         inherited = next((self._lacks[id] for id in item.ids() if id in self._lacks), "")
-        if inherited or item.op != Op.Variable or item.words[2] in _UNBOUND:
+        if inherited or item.op != Opcode.Variable or item.words[2] in _UNBOUND:
             return inherited
         if item.words[2] not in _BOUND:
             return f"storage class {item.words[2]}"
@@ -199,14 +201,14 @@ class Kernels:
     def _name(self, id: int) -> str:
         module, block = self._module, self._module.pointee(id)
         name = module.name(id).removeprefix(f"{SLANG_PARAMETERS}.").removeprefix("globalParams.")
-        if not name and block.op == Op.TypeStruct and len(block.words) == 2:
+        if not name and block.op == Opcode.TypeStruct and len(block.words) == 2:
             name = module.name(block.result, 0)
         return name or module.name(block.result)
 
     def _block(self, id: int, uniform: bool) -> Type:
         type = self._module.pointee(id)
         marks = self._module.decorations(type.result)
-        if type.op != Op.TypeStruct or not marks.keys() & {
+        if type.op != Opcode.TypeStruct or not marks.keys() & {
             Decoration.Block,
             Decoration.BufferBlock,
         }:
@@ -216,7 +218,7 @@ class Kernels:
         self._scalar_layout |= not layout.standard
         if layout.type.kind == "struct":
             return layout.type
-        member = Member("data", 0, layout.type)  # a box of Slang's is the block itself
+        member = StructMember("data", 0, layout.type)  # a box of Slang's is the block itself
         return Type("struct", "struct", layout.type.size, members=(member,))
 
     def _binding(self, place: tuple[int, int], ids: list[int]) -> Parameter:
@@ -251,12 +253,14 @@ class Kernels:
         )
 
 
-def _members_named(module: Module, function: int, block: int) -> set[int] | None:
+def _members_named(module: SpirvModule, function: int, block: int) -> set[int] | None:
     members = set()
     for item in module.functions[function].body:
         if block in item.ids() and not module.is_non_semantic(item):
-            is_chain = item.op in (Op.AccessChain, Op.InBoundsAccessChain) and len(item.words) > 3
-            if not is_chain or (index := module.defined[item.words[3]]).op != Op.Constant:
+            is_chain = (
+                item.op in (Opcode.AccessChain, Opcode.InBoundsAccessChain) and len(item.words) > 3
+            )
+            if not is_chain or (index := module.defined[item.words[3]]).op != Opcode.Constant:
                 return None
             members.add(index.words[2])
     return members

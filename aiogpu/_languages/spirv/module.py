@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from aiogpu._errors import UnsupportedError
 from aiogpu._languages.spirv import binary, capabilities, grammar
 from aiogpu._languages.spirv.binary import Instruction, malformed
-from aiogpu._languages.spirv.grammar import Decoration, Op, Storage
+from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
 
 WHOLE = -1  # in place of a member's index: the id itself
 
 _KEPT = frozenset(Decoration)
 _WITH_NUMBER = grammar.opcodes("1 6 7 11 33-35")  # the kept decorations that carry one
-_NO_CODE = frozenset({Op.Nop, Op.Line, Op.NoLine})
+_NO_CODE = frozenset({Opcode.Nop, Opcode.Line, Opcode.NoLine})
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Function:
     variables: set[int] = field(default_factory=set)  # the global ones that it names
 
 
-class Module:
+class SpirvModule:
     def __init__(self, data: bytes) -> None:
         words = binary.unpack(data)
         self.header = words[:5]
@@ -69,7 +69,7 @@ class Module:
         for instruction in instructions:
             op = instruction.op
             self._define(instruction, 0)
-            if op == Op.Function:
+            if op == Opcode.Function:
                 self._read_function(instruction, instructions)
                 continue
             if self.functions:
@@ -92,12 +92,12 @@ class Module:
                 raise UnsupportedError(f"The shader needs {foreign}, which aiogpu can't enable.")
             raise instruction.error("is unknown")
         wide = False
-        if op == Op.Switch and words and words[0] in defined:
+        if op == Opcode.Switch and words and words[0] in defined:
             selector = defined.get(defined[words[0]].type)
-            wide = selector is not None and selector.op == Op.TypeInt and selector.words[1] > 32
+            wide = selector is not None and selector.op == Opcode.TypeInt and selector.words[1] > 32
         instruction.decode(2 if wide else 1)
         if op in grammar.EXTENDED:
-            if words[2] not in defined or defined[words[2]].op != Op.ExtInstImport:
+            if words[2] not in defined or defined[words[2]].op != Opcode.ExtInstImport:
                 raise instruction.error("names no imported set of instructions")
             if not self.is_non_semantic(instruction):
                 instruction.uses[2:] = [("v", id) for id in words[4:]]
@@ -111,7 +111,7 @@ class Module:
             elif letter == "y":
                 if source.op not in grammar.TYPES:
                     raise instruction.error(f"takes %{id} for a type")
-            elif not source.type or source.op == Op.Function:
+            elif not source.type or source.op == Opcode.Function:
                 raise instruction.error(f"takes %{id} for a value")
             elif self._owner.get(id, owner) != owner:
                 raise instruction.error(f"uses %{id} of another function")
@@ -126,27 +126,27 @@ class Module:
 
     def _note(self, instruction: Instruction) -> None:
         op, words = instruction.op, instruction.words
-        if op == Op.Capability:
+        if op == Opcode.Capability:
             self.capabilities.add(words[0])
-        elif op == Op.EntryPoint:
+        elif op == Opcode.EntryPoint:
             self.entries.append(instruction)
-        elif op in (Op.ExecutionMode, Op.ExecutionModeId):
+        elif op in (Opcode.ExecutionMode, Opcode.ExecutionModeId):
             self.modes.setdefault(words[0], []).append(instruction)
-        elif op == Op.Name:
+        elif op == Opcode.Name:
             self.names[words[0], WHOLE] = instruction.text
-        elif op == Op.MemberName:
+        elif op == Opcode.MemberName:
             self.names[words[0], words[1]] = instruction.text
-        elif op == Op.Decorate:
+        elif op == Opcode.Decorate:
             self._decorate(instruction, WHOLE, words[1:])
-        elif op == Op.MemberDecorate:
+        elif op == Opcode.MemberDecorate:
             self._decorate(instruction, words[1], words[2:])
-        elif op in (Op.GroupDecorate, Op.GroupMemberDecorate):
-            members = [WHOLE] * len(words) if op == Op.GroupDecorate else words[2::2]
+        elif op in (Opcode.GroupDecorate, Opcode.GroupMemberDecorate):
+            members = [WHOLE] * len(words) if op == Opcode.GroupDecorate else words[2::2]
             for target in zip(instruction.ids()[1:], members, strict=False):
                 self._decorations.setdefault(target, {}).update(self.decorations(words[0]))
-        elif op == Op.TypeForwardPointer:
+        elif op == Opcode.TypeForwardPointer:
             self.forward_pointers.add(words[0])
-        elif op == Op.Variable:
+        elif op == Opcode.Variable:
             if words[2] == Storage.Function:
                 raise instruction.error("declares a local variable outside a function")
             self.variables[instruction.result] = instruction
@@ -164,7 +164,7 @@ class Module:
         function = self.functions[head.result] = Function(head)
         blocks = 0
         in_block = False
-        previous: int = Op.Function  # the last instruction that is not debug information
+        previous: int = Opcode.Function  # the last instruction that is not debug information
         for instruction in instructions:
             op = instruction.op
             self._define(instruction, head.result)
@@ -172,31 +172,31 @@ class Module:
             function.variables.update(id for _, id in instruction.uses if id in self.variables)
             if op in _NO_CODE or self.is_non_semantic(instruction):
                 continue
-            if op == Op.FunctionParameter:
+            if op == Opcode.FunctionParameter:
                 fits = not blocks
-            elif op == Op.Label:
+            elif op == Opcode.Label:
                 fits = not in_block
                 blocks += 1
                 in_block = True
-            elif op == Op.FunctionEnd:
+            elif op == Opcode.FunctionEnd:
                 if in_block or not blocks:
                     raise instruction.error("ends a function that is not complete")
                 return
-            elif not in_block or op in grammar.SECTION or op == Op.Function:
+            elif not in_block or op in grammar.SECTION or op == Opcode.Function:
                 fits = False
-            elif previous == Op.LoopMerge:
-                fits = op in (Op.Branch, Op.BranchConditional)
-            elif previous == Op.SelectionMerge:
-                fits = op in (Op.Switch, Op.BranchConditional)
-            elif op == Op.Variable:
+            elif previous == Opcode.LoopMerge:
+                fits = op in (Opcode.Branch, Opcode.BranchConditional)
+            elif previous == Opcode.SelectionMerge:
+                fits = op in (Opcode.Switch, Opcode.BranchConditional)
+            elif op == Opcode.Variable:
                 fits = blocks == 1 and instruction.words[2] == Storage.Function
             else:
-                fits = op != Op.Phi or previous in (Op.Label, Op.Phi)
+                fits = op != Opcode.Phi or previous in (Opcode.Label, Opcode.Phi)
             if not fits:
                 raise instruction.error("is out of place")
             if op in grammar.TERMINATORS:
                 in_block = False
-            elif op == Op.FunctionCall:
+            elif op == Opcode.FunctionCall:
                 function.calls.add(instruction.words[2])
             previous = op
         raise head.error("has no end")
@@ -206,21 +206,26 @@ class Module:
             source = self.defined.get(id)
             if source is None:
                 raise instruction.error(f"refers to %{id}, which is never defined")
-            if letter == "l" and (source.op != Op.Label or self._owner[id] != owner):
+            if letter == "l" and (source.op != Opcode.Label or self._owner[id] != owner):
                 raise instruction.error(f"takes %{id} for a block of its function")
             if owner and self._owner.get(id, owner) != owner:
                 raise instruction.error(f"uses %{id} of another function")
         for id, member in (*self.names, *self._decorations):
             struct = self.defined[id]
-            if member != WHOLE and (struct.op != Op.TypeStruct or member >= len(struct.words) - 1):
+            if member != WHOLE and (
+                struct.op != Opcode.TypeStruct or member >= len(struct.words) - 1
+            ):
                 raise malformed(f"%{id} has no member {member} to name or decorate")
         for id in self.forward_pointers:
             pointer = self.defined[id]
-            if pointer.op != Op.TypePointer or pointer.words[1] != Storage.PhysicalStorageBuffer:
+            if (
+                pointer.op != Opcode.TypePointer
+                or pointer.words[1] != Storage.PhysicalStorageBuffer
+            ):
                 raise malformed(f"%{id} is declared ahead, but is not a device address")
 
     def _check_entries(self) -> None:
-        models = [item for item in self.preamble if item.op == Op.MemoryModel]
+        models = [item for item in self.preamble if item.op == Opcode.MemoryModel]
         if len(models) != 1:
             raise malformed("it must have one OpMemoryModel")
         if capabilities.KERNEL in self.capabilities:

@@ -4,54 +4,61 @@ from collections.abc import Iterable, Iterator
 
 from aiogpu._languages.spirv import capabilities, grammar
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Op, Storage
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.grammar import Opcode, Storage
+from aiogpu._languages.spirv.module import SpirvModule
 
 _SUBGROUP = grammar.opcodes("336-338 345-366")  # those that take a value of any type
-_PLAIN_ATOMICS = (Op.AtomicLoad, Op.AtomicStore, Op.AtomicExchange)
+_PLAIN_ATOMICS = (Opcode.AtomicLoad, Opcode.AtomicStore, Opcode.AtomicExchange)
 _FLOAT_ADD = 6035
 # No device is opened with these, so they only ever appear in an error.
 _MODES = {4421: "subgroup_uniform_control_flow", 6023: "maximal_reconvergence"}
-_EXTENDED_TYPES = {(Op.TypeInt, 8), (Op.TypeInt, 16), (Op.TypeInt, 64), (Op.TypeFloat, 16)}
+_EXTENDED_TYPES = {
+    (Opcode.TypeInt, 8),
+    (Opcode.TypeInt, 16),
+    (Opcode.TypeInt, 64),
+    (Opcode.TypeFloat, 16),
+}
 
 
-def needs(module: Module, instructions: Iterable[Instruction]) -> set[str]:
+def needs(module: SpirvModule, instructions: Iterable[Instruction]) -> set[str]:
     found = capabilities.features(module.capabilities)
     announced = frozenset(found)
     for item in instructions:
         op = item.op
         if op in _SUBGROUP:
             type = module.type_of(item.ids()[2])
-            type = module.defined[type.words[1]] if type.op == Op.TypeVector else type
+            type = module.defined[type.words[1]] if type.op == Opcode.TypeVector else type
             if (type.op, *type.words[1:2]) in _EXTENDED_TYPES:
                 found.add("subgroup_extended_types")
         elif op in grammar.ATOMICS:
             found.update(_atomic_needs(module, item))
-        elif op in (Op.TypeInt, Op.TypeFloat):
+        elif op in (Opcode.TypeInt, Opcode.TypeFloat):
             # glslang forgets the capability of a type that only a constant has.
             width = item.words[1]
             if width != 32 and announced.isdisjoint((f"storage{width}", f"push{width}")):
-                found.add(f"{'int' if op == Op.TypeInt else 'float'}{width}")
-        elif op == Op.Variable:
+                found.add(f"{'int' if op == Opcode.TypeInt else 'float'}{width}")
+        elif op == Opcode.Variable:
             if item.words[2] == Storage.Workgroup and len(item.words) > 3:
                 found.add("zero_initialize_workgroup")
-        elif op == Op.ExecutionMode:
+        elif op == Opcode.ExecutionMode:
             if item.words[1] in _MODES:
                 found.add(_MODES[item.words[1]])
-        elif op == Op.ExecutionModeId:
+        elif op == Opcode.ExecutionModeId:
             if item.words[1] == grammar.LOCAL_SIZE_ID:
                 found.add("local_size_id")
-        elif op == Op.ExtInstImport and not item.text.startswith(("NonSemantic.", "GLSL.std.450")):
+        elif op == Opcode.ExtInstImport and not item.text.startswith(
+            ("NonSemantic.", "GLSL.std.450")
+        ):
             found.add(f"instruction_set_{item.text}")
     return found
 
 
-def _atomic_needs(module: Module, atomic: Instruction) -> Iterator[str]:
+def _atomic_needs(module: SpirvModule, atomic: Instruction) -> Iterator[str]:
     """Vulkan offers atomics in shared memory apart from those in buffers."""
-    pointer = atomic.words[0 if atomic.op == Op.AtomicStore else 2]
+    pointer = atomic.words[0 if atomic.op == Opcode.AtomicStore else 2]
     type = module.pointee(pointer)
     shared = "shared_" * (module.type_of(pointer).words[1] == Storage.Workgroup)
-    if type.op == Op.TypeInt:
+    if type.op == Opcode.TypeInt:
         if type.words[1] == 64:
             yield f"int64_{shared}atomics"
     elif atomic.op in _PLAIN_ATOMICS:

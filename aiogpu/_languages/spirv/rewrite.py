@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from aiogpu._languages.spirv import capabilities, grammar
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Decoration, Op, Storage
-from aiogpu._languages.spirv.kernels import Kernel
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
+from aiogpu._languages.spirv.kernels import EntryPoint
+from aiogpu._languages.spirv.module import SpirvModule
 
 # The extensions of the capabilities that are removed.
 _REMOVABLE_EXTENSIONS = frozenset(
@@ -20,11 +20,11 @@ _REMOVABLE_EXTENSIONS = frozenset(
     }
 )
 _LAST_KNOWN_LANGUAGE = 5  # HLSL
-_NAMES = (Op.Name, Op.MemberName)
+_NAMES = (Opcode.Name, Opcode.MemberName)
 _ON_ONE_ID = grammar.opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
 
 
-def missing(module: Module, kernel: Kernel) -> list[int]:
+def missing(module: SpirvModule, kernel: EntryPoint) -> list[int]:
     """The variables that a kernel uses and its interface list lacks.
 
     Some drivers take such a built-in for zero, so that only the first element is computed.
@@ -33,7 +33,7 @@ def missing(module: Module, kernel: Kernel) -> list[int]:
     return [id for id in kernel.variables if id not in listed and _is_interface(module, id)]
 
 
-def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
+def rewrite(module: SpirvModule, kernels: Sequence[EntryPoint]) -> list[Instruction]:
     if (
         len(kernels) < len(module.entries)
         or any(kernel.signature.unsupported for kernel in kernels)
@@ -43,14 +43,14 @@ def rewrite(module: Module, kernels: Sequence[Kernel]) -> list[Instruction]:
     else:
         entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
         items = [entries.get(item.at, item) for item in module.instructions]
-    if any(_renames(module, item) for item in items if item.op == Op.CopyLogical):
+    if any(_renames(module, item) for item in items if item.op == Opcode.CopyLogical):
         # Mesa 22 refuses to copy between structs whose names differ, as Slang's do.
-        structs = {item.result for item in items if item.op == Op.TypeStruct}
+        structs = {item.result for item in items if item.op == Opcode.TypeStruct}
         items = [item for item in items if item.op not in _NAMES or item.words[0] not in structs]
     return list(map(_plain_source, items))
 
 
-def _renames(module: Module, copy: Instruction) -> bool:
+def _renames(module: SpirvModule, copy: Instruction) -> bool:
     names = set()
     for id in (copy.type, module.defined[copy.words[2]].type):
         while id in module.defined and module.defined[id].op in grammar.ARRAYS:
@@ -61,17 +61,17 @@ def _renames(module: Module, copy: Instruction) -> bool:
 
 def _plain_source(item: Instruction) -> Instruction:
     """Older validation layers refuse a module from a language that they don't know, as Slang."""
-    if item.op == Op.Source and item.words[0] > _LAST_KNOWN_LANGUAGE:
-        return Instruction(Op.Source, (0, *item.words[1:]), item.at)
+    if item.op == Opcode.Source and item.words[0] > _LAST_KNOWN_LANGUAGE:
+        return Instruction(Opcode.Source, (0, *item.words[1:]), item.at)
     return item
 
 
-def _is_interface(module: Module, id: int) -> bool:
+def _is_interface(module: SpirvModule, id: int) -> bool:
     storage = module.variables[id].words[2]
     return module.version >= (1, 4) or storage in (Storage.Input, Storage.Output)
 
 
-def _entry(module: Module, kernel: Kernel) -> Instruction:
+def _entry(module: SpirvModule, kernel: EntryPoint) -> Instruction:
     """The entry point, listing just what it uses.
 
     To Vulkan, all that is listed is used, and would have to be in the pipeline's layout.
@@ -81,10 +81,10 @@ def _entry(module: Module, kernel: Kernel) -> Instruction:
     used = set() if kernel.signature.unsupported else set(kernel.variables)
     in_order = dict.fromkeys(entry.ids()[1:] + kernel.variables)
     interface = (id for id in in_order if id in used and _is_interface(module, id))
-    return Instruction(Op.EntryPoint, (*start, *interface), entry.at)
+    return Instruction(Opcode.EntryPoint, (*start, *interface), entry.at)
 
 
-def _prune(module: Module, kernels: Sequence[Kernel]) -> Iterator[Instruction]:
+def _prune(module: SpirvModule, kernels: Sequence[EntryPoint]) -> Iterator[Instruction]:
     """Keep only what the working kernels need.
 
     A capability holds for a whole module, so one kernel's image or device address would make the
@@ -99,25 +99,25 @@ def _prune(module: Module, kernels: Sequence[Kernel]) -> Iterator[Instruction]:
             code.append(function.head)
             code += (item for item in function.body if not module.is_non_semantic(item))
         elif id in starts:
-            label = next(item for item in function.body if item.op == Op.Label)
-            code += (function.head, label, Instruction(Op.Return, ()), function.body[-1])
+            label = next(item for item in function.body if item.op == Opcode.Label)
+            code += (function.head, label, Instruction(Opcode.Return, ()), function.body[-1])
     modes = [mode for id in starts for mode in module.modes.get(id, ())]
     live = _live(module, code, modes)
     entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
     for item in module.preamble:
         op, words = item.op, item.words
-        if op == Op.EntryPoint:
+        if op == Opcode.EntryPoint:
             if item.at in entries:
                 yield entries[item.at]
-        elif op == Op.Capability:
+        elif op == Opcode.Capability:
             if words[0] not in capabilities.REMOVABLE:
                 yield item
             elif capabilities.SHADER not in module.capabilities:
                 yield Instruction(op, (capabilities.SHADER,))  # which the removed one implied
-        elif op == Op.MemoryModel:
+        elif op == Opcode.MemoryModel:
             yield Instruction(op, (0, words[1]))  # logical addressing
-        elif op in (Op.GroupDecorate, Op.GroupMemberDecorate):
-            step = 1 if op == Op.GroupDecorate else 2
+        elif op in (Opcode.GroupDecorate, Opcode.GroupMemberDecorate):
+            step = 1 if op == Opcode.GroupDecorate else 2
             targets = (words[at : at + step] for at in range(1, len(words), step))
             kept = (word for target in targets if target[0] in live for word in target)
             yield Instruction(op, (words[0], *kept))
@@ -127,24 +127,24 @@ def _prune(module: Module, kernels: Sequence[Kernel]) -> Iterator[Instruction]:
 
 
 def _stays(item: Instruction, live: set[int], starts: set[int]) -> bool:
-    if item.op in (Op.ExecutionMode, Op.ExecutionModeId):
+    if item.op in (Opcode.ExecutionMode, Opcode.ExecutionModeId):
         return item.words[0] in starts
-    if item.op == Op.Extension:
+    if item.op == Opcode.Extension:
         return item.text not in _REMOVABLE_EXTENSIONS
-    if item.op == Op.Decorate and item.words[1] == Decoration.NonUniform:
+    if item.op == Opcode.Decorate and item.words[1] == Decoration.NonUniform:
         return False
     if item.op in _ON_ONE_ID:
         return live.issuperset(item.ids())
     return not item.result or item.result in live
 
 
-def _live(module: Module, code: list[Instruction], modes: list[Instruction]) -> set[int]:
+def _live(module: SpirvModule, code: list[Instruction], modes: list[Instruction]) -> set[int]:
     """The ids that this code defines, and the declarations that it leads to."""
     live = {item.result for item in code}
     queue = code + modes
     for item in module.preamble:
         built_in = Decoration.BuiltIn in module.decorations(item.result)
-        if item.op in (Op.String, Op.DecorationGroup) or (
+        if item.op in (Opcode.String, Opcode.DecorationGroup) or (
             built_in and item.op in grammar.CONSTANTS
         ):
             live.add(item.result)

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import MAX_TYPE_MEMBERS
-from aiogpu._languages.signature import Member, Type
+from aiogpu._languages.signature import StructMember, Type
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Decoration, Op
-from aiogpu._languages.spirv.module import Module
+from aiogpu._languages.spirv.grammar import Decoration, Opcode
+from aiogpu._languages.spirv.module import SpirvModule
 
 MAX_NAME = 255
 
@@ -22,12 +22,12 @@ _SLANG_WRAPPERS = ("_Array_", "_MatrixStorage_")
 
 
 def _dtype(type: Instruction) -> str:
-    kind = "f" if type.op == Op.TypeFloat else "ui"[type.words[2]]
+    kind = "f" if type.op == Opcode.TypeFloat else "ui"[type.words[2]]
     return f"{kind}{type.words[1] // 8}"
 
 
 def scalar_name(type: Instruction) -> str:
-    if type.op == Op.TypeBool:
+    if type.op == Opcode.TypeBool:
         return "bool"
     dtype = _dtype(type)
     return _NAMES.get(dtype) or f"{_NAMES[dtype[0] + '4']}{type.words[1]}_t"
@@ -65,7 +65,7 @@ class Layout:
 class Layouts:
     """Lays out the types in blocks, each once."""
 
-    def __init__(self, module: Module, length: Callable[[Instruction], int]) -> None:
+    def __init__(self, module: SpirvModule, length: Callable[[Instruction], int]) -> None:
         self._module = module
         self._length = length
         self._known: dict[tuple[int, bool, int, bool], Layout] = {}
@@ -74,21 +74,21 @@ class Layouts:
     def of(self, id: int, uniform: bool, matrix_stride: int = 0, row_major: bool = False) -> Layout:
         """A matrix's layout is given by the member that holds it, so it is handed down."""
         type = self._module.defined[id]
-        if type.op != Op.TypeMatrix and type.op not in grammar.ARRAYS:
+        if type.op != Opcode.TypeMatrix and type.op not in grammar.ARRAYS:
             matrix_stride, row_major = 0, False
         key = (id, uniform, matrix_stride, row_major)
         if key not in self._known:
-            if type.op in (Op.TypeInt, Op.TypeFloat):
+            if type.op in (Opcode.TypeInt, Opcode.TypeFloat):
                 size = type.words[1] // 8
                 scalar = Type("scalar", scalar_name(type), size, _dtype(type))
                 layout = Layout(scalar, size, size, size)
-            elif type.op == Op.TypeVector:
+            elif type.op == Opcode.TypeVector:
                 layout = self._vector(type)
-            elif type.op == Op.TypeMatrix:
+            elif type.op == Opcode.TypeMatrix:
                 layout = self._matrix(type, uniform, matrix_stride, row_major)
             elif type.op in grammar.ARRAYS:
                 layout = self._array(type, self.of(type.words[1], *key[1:]), uniform)
-            elif type.op == Op.TypeStruct:
+            elif type.op == Opcode.TypeStruct:
                 layout = self._struct(type, uniform)
             else:
                 raise type.error("is in a block, where it has no layout")
@@ -104,13 +104,13 @@ class Layouts:
         """The size with no padding: the least that any driver needs for a shared variable."""
         if id not in self._packed:
             type = self._module.defined[id]
-            if type.op in (Op.TypeInt, Op.TypeFloat):
+            if type.op in (Opcode.TypeInt, Opcode.TypeFloat):
                 size = type.words[1] // 8
-            elif type.op in (Op.TypeVector, Op.TypeMatrix):
+            elif type.op in (Opcode.TypeVector, Opcode.TypeMatrix):
                 size = type.words[2] * self.packed_size(type.words[1])
-            elif type.op == Op.TypeArray:
+            elif type.op == Opcode.TypeArray:
                 size = self._length(type) * self.packed_size(type.words[1])
-            elif type.op == Op.TypeStruct:
+            elif type.op == Opcode.TypeStruct:
                 size = sum(map(self.packed_size, type.words[1:]))
             else:
                 size = 4  # Vulkan counts a bool as 32 bits
@@ -141,7 +141,7 @@ class Layouts:
         return Layout(matrix, end, width, alignment, stride % alignment == 0, nodes=3)
 
     def _array(self, type: Instruction, item: Layout, uniform: bool) -> Layout:
-        count = self._length(type) if type.op == Op.TypeArray else 0
+        count = self._length(type) if type.op == Opcode.TypeArray else 0
         stride = self._module.decorations(type.result).get(Decoration.ArrayStride, 0)
         if stride < max(item.end, 1) or stride % item.scalar_alignment:
             raise type.error("is in a block with a missing or impossible ArrayStride")
@@ -156,7 +156,7 @@ class Layouts:
 
     def _struct(self, type: Instruction, uniform: bool) -> Layout:
         module, taken = self._module, dict[str, int]()
-        members: list[Member] = []
+        members: list[StructMember] = []
         placed: list[tuple[int, Layout]] = []
         for index, id in enumerate(type.words[1:]):
             marks = module.decorations(type.result, index)
@@ -165,7 +165,7 @@ class Layouts:
             if offset is None or offset % layout.scalar_alignment:
                 raise type.error(f"is in a block with a missing or misaligned Offset {index}")
             name = unique(module.name(type.result, index) or f"member{index}", taken)
-            members.append(Member(name, offset, layout.type))
+            members.append(StructMember(name, offset, layout.type))
             placed.append((offset, layout))
         placed.sort(key=lambda pair: pair[0])
         standard = all(_is_standard(*pair) for pair in placed)
@@ -191,8 +191,8 @@ class Layouts:
 
     def _overlap(self, struct: Instruction) -> BuildError:
         module = self._module
-        arrays = [item for item in module.preamble if item.op == Op.TypeArray]
-        if all(module.defined[item.words[2]].op == Op.Constant for item in arrays):
+        arrays = [item for item in module.preamble if item.op == Opcode.TypeArray]
+        if all(module.defined[item.words[2]].op == Opcode.Constant for item in arrays):
             return struct.error("has members that overlap")
         return BuildError(
             f"The members of {module.name(struct.result) or 'a block'} overlap. An array that a "
