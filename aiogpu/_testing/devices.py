@@ -63,8 +63,9 @@ def poll(gpu: Device) -> None:
 
 
 def trim(gpu: Device) -> None:
-    """Gives up the pooled memory, so that the next buffer needs an allocation."""
+    """Gives up the pooled memory, pinned too, so that the next buffer needs an allocation."""
     gpu._engine.pool.trim(0)
+    gpu._engine.pinned.trim(0)
 
 
 async def releases_done(gpu: Device) -> None:
