@@ -2,57 +2,71 @@
 
 import argparse
 import asyncio
-import dataclasses
 import gc
 import json
 import platform
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import aiogpu
 from aiogpu._backends.discovery import select
-from benchmarks import clients, growth, launches, memory, stalls, varied
-from benchmarks.measure import Row
+from benchmarks import (
+    clients,
+    growth,
+    launches,
+    long_stalls,
+    memory,
+    overlap,
+    scale,
+    stalls,
+    varied,
+)
+from benchmarks.measure import Row, print_table
 from benchmarks.peers import Peers
 
 SECTIONS = {
     section.__name__: section
     for section in (
         stalls.stalls,
+        long_stalls.long_stalls,
         varied.varied,
         launches.launches,
         launches.replays,
         clients.requests,
         clients.clients,
+        overlap.overlap,
         memory.transfers,
         memory.allocation,
         clients.priority,
         growth.backlog,
         growth.crowds,
+        scale.scale,
         growth.idle,
     )
 }
 
 # These measure the whole process, so they get a new one, with no peer's heap or threads in it.
-ALONE = {"backlog", "crowds", "idle"}
+ALONE = {"long_stalls", "backlog", "crowds", "scale", "idle"}
 
 
-def run_alone(selector: str, section: str) -> list[Row]:
+def run_alone(selector: str, section: str, size: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "rows.json")
         arguments = ["--device", selector, "--only", section, "--json", str(saved)]
-        command = [sys.executable, "-m", "benchmarks", *arguments]
+        command = [sys.executable, "-m", "benchmarks", *arguments, f"--size={size}"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         rows = json.loads(saved.read_text())["rows"]
     return [Row(**{key: row[key] for key in row if key != "met"}) for row in rows]
 
 
-async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
+async def run(selectors: list[str], sections: list[str], size: int, saved: Path) -> dict[str, Any]:
     devices = await aiogpu.devices()
     report: dict[str, Any] = {"python": platform.python_version(), "devices": [], "errors": []}
     report["packages"] = {
@@ -65,26 +79,27 @@ async def run(selectors: list[str], sections: list[str]) -> dict[str, Any]:
     for selector in selectors or sorted({info.backend for info in devices}):
         info = await asyncio.to_thread(select, selector)
         report["devices"].append(f"{info.backend}: {info.name}, {info.driver}")
-        if info.uuid not in peers and not ALONE.issuperset(sections):
-            peers[info.uuid] = Peers(info, devices)
+        peers.setdefault(info.uuid, Peers(info, devices))
         for name in sections:
+            section = partial(scale.scale, size=size) if name == "scale" else SECTIONS[name]
+            start = time.perf_counter()
             try:
                 if name in ALONE and len(sections) > 1:
-                    rows += await asyncio.to_thread(run_alone, selector, name)
-                    continue
-                gc.collect()  # the last section's rubbish is not this one's cost
-                async with aiogpu.open(info) as gpu:
-                    async for row in SECTIONS[name](gpu, peers.get(info.uuid)):
-                        rows.append(row)
-                        print(*row.cells(), sep="  ", file=sys.stderr)
+                    rows += await asyncio.to_thread(run_alone, selector, name, size)
+                else:
+                    gc.collect()  # the last section's rubbish is not this one's cost
+                    async with aiogpu.open(info) as gpu:
+                        async for row in section(gpu, peers[info.uuid]):
+                            rows.append(row)
+                            row.announce()
+                    print(f"({name} took {time.perf_counter() - start:.1f} s)", file=sys.stderr)
             except Exception as error:
                 traceback.print_exc()
                 report["errors"].append(f"{info.backend} {name}: {error!r}")
+            report["rows"] = [row.as_json() for row in rows]
+            saved.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     print("", *report["devices"], "", sep="\n")
-    print("| backend | work | aiogpu | peer | ratio | target |\n|---|---|---|---|---|---|")
-    for row in rows:
-        print(f"| {' | '.join(row.cells())} |")
-    report["rows"] = [{**dataclasses.asdict(row), "met": row.met} for row in rows]
+    print_table(rows)
     return report
 
 
@@ -93,10 +108,10 @@ def main() -> int:
     parser.add_argument("--device", action="append", default=[], help="a selector; may repeat")
     parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results/suite.json"))
+    parser.add_argument("--size", type=int, default=scale.SIZE, help="the smaller one of `scale`")
     arguments = parser.parse_args()
-    report = asyncio.run(run(arguments.device, arguments.only))
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    arguments.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+    report = asyncio.run(run(arguments.device, arguments.only, arguments.size, arguments.json))
     for error in report["errors"]:
         print("failed:", error)
     return 1 if report["errors"] else 0

@@ -1,8 +1,8 @@
-"""Build times for 32 kernels that no cache has seen, against the drivers' usual bindings.
+"""Build times for 32 kernels that no cache has seen, against pyopencl on the same card.
 
     python -m benchmarks.builds [--device SELECTOR] [--json PATH]
 
-Every case gets new source. The drivers' own caches stay on. Each peer runs in a process of its
+Every case gets new source. The drivers' own caches stay on. The peer runs in a process of its
 own, so that it neither stalls the measured loop nor warms anything for us.
 
 On OpenCL it also times the first result from the last kernel of 150, from the call that builds
@@ -11,6 +11,7 @@ them, with empty caches and no worker started.
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -26,12 +27,12 @@ from unittest.mock import patch
 import numpy as np
 
 import aiogpu
-from aiogpu._backends.artifacts import Target
-from aiogpu._backends.opencl.loader import import_pyopencl
-from aiogpu._building.pool import shared_pool
-from aiogpu._building.shaders import Unit, compile_shader, make_part
+from aiogpu._backends.discovery import select
+from aiogpu._testing import build_workers
+from benchmarks.twins import opencl_context, twin
 
 ITEMS = 64
+STEPS = 20
 MANY_STEPS = 3  # the kernels of a large source are short
 SECONDS_PER_KERNEL = 0.25  # on a GPU, kernels are sized to cost its compiler what real ones do
 Steps = list[tuple[int, int, int]]
@@ -88,10 +89,13 @@ def glsl_source(steps: Steps) -> str:
     )
 
 
-def pyopencl_peer(target: Target) -> Peer:
-    cl = import_pyopencl()
-    platform, device = target.address
-    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+def opened(selector: str) -> tuple[Any, Any]:
+    """pyopencl and a context, in a process that has only been told a device's selector."""
+    return opencl_context(select(selector))
+
+
+def pyopencl_peer(selector: str) -> Peer:
+    cl, context = opened(selector)
 
     def run(kernels: list[Steps]) -> dict[str, float]:
         source = opencl_source(kernels)
@@ -104,40 +108,20 @@ def pyopencl_peer(target: Target) -> Peer:
     return run
 
 
-def vulkan_peer(target: Target) -> Peer:
-    from aiogpu._backends.vulkan.pipelines import precompile
-
-    def run(kernels: list[Steps]) -> dict[str, float]:
-        glsl = driver = 0.0
-        for source in map(glsl_source, kernels):
-            start = time.perf_counter()
-            spirv, _ = compile_shader([Unit("peer", source)], "glsl", target.spirv_version)
-            glsl += time.perf_counter() - start
-            part, _ = make_part(spirv, (), target)
-            start = time.perf_counter()
-            precompile(target, part)
-            driver += time.perf_counter() - start
-        return {"glsl_and_pipelines_in_turn": glsl + driver, "pipelines_alone_in_turn": driver}
-
-    return run
-
-
-def run_peer(target: Target, count: int, steps: int | None) -> tuple[int, dict[str, float]]:
+def run_peer(selector: str, count: int, steps: int | None) -> tuple[int, dict[str, float]]:
     """How long each kernel was made, and the peer's seconds."""
-    peer = (pyopencl_peer if target.backend == "opencl" else vulkan_peer)(target)
+    peer = pyopencl_peer(selector)
     peer(fresh_kernels(1, 1))  # its start is not counted
     if steps is None:
-        steps = 20
-        for _ in range(3 if target.kind == "gpu" else 0):
+        steps = STEPS
+        for _ in range(3 if select(selector).kind == "gpu" else 0):
             each = min(peer(fresh_kernels(2, steps)).values()) / 2
             steps = max(5, min(round(steps * SECONDS_PER_KERNEL / each), steps * 4, 600))
     return steps, peer(fresh_kernels(count, steps))
 
 
-def pyopencl_first_result(target: Target, kernels: list[Steps]) -> float:
-    cl = import_pyopencl()
-    platform, device = target.address
-    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+def pyopencl_first_result(selector: str, kernels: list[Steps]) -> float:
+    cl, context = opened(selector)
     queue, host, got = cl.CommandQueue(context), inputs(), np.empty(ITEMS, "u4")
     x, y = (cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host) for _ in "xy")
     source = opencl_source(kernels)
@@ -181,9 +165,9 @@ async def cold(function: Callable[..., Any], *arguments: Any) -> Any:
             return await asyncio.wrap_future(executor.submit(function, *arguments))
 
 
-async def first_result(selector: str, target: Target, count: int) -> dict[str, float]:
+async def first_result(selector: str, count: int) -> dict[str, float]:
     kernels = fresh_kernels(count, MANY_STEPS)
-    peer = await cold(pyopencl_first_result, target, kernels)
+    peer = await cold(pyopencl_first_result, selector, kernels)
     first, whole = await cold(our_first_result, selector, kernels)
     return {"kernels": count, "seconds": first, "whole_seconds": whole, "peer_seconds": peer}
 
@@ -228,22 +212,23 @@ async def build(gpu: aiogpu.Device, kernels: list[Steps], **options: Any) -> dic
 
 
 async def measure(info: aiogpu.DeviceInfo, count: int, steps: int | None) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        steps, peers = await asyncio.wrap_future(
-            executor.submit(run_peer, info._target, count, steps)
-        )
-    cases = {}
+    peers: dict[str, float] = {}
+    with contextlib.suppress(LookupError):
+        selector = f"opencl:{twin(info, await aiogpu.devices(), 'opencl').uuid}"
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+            running = executor.submit(run_peer, selector, count, steps)
+            steps, peers = await asyncio.wrap_future(running)
+    steps, cases, others = steps or STEPS, {}, set(build_workers())
     with tempfile.TemporaryDirectory() as folder:
         async with aiogpu.open(info, cache_dir=folder) as gpu:
             cases["cold"] = await build(gpu, fresh_kernels(count, steps))
-            await asyncio.to_thread(shared_pool().settle)
+            await build(gpu, fresh_kernels(count, 1))  # time for the last workers to start
             cases["workers_up"] = await build(gpu, kernels := fresh_kernels(count, steps))
-            workers = len(shared_pool().pids())
+            workers = len(set(build_workers()) - others)
             cases["cached"] = await build(gpu, kernels)
             if info.backend == "opencl" and info.kind == "cpu":
                 cases["whole"] = await build(gpu, fresh_kernels(count, steps), split=False)
     assert [name for name, case in cases.items() if case.pop("cached")] == ["cached"]
-    await asyncio.to_thread(shared_pool().retire)
 
     device = {"backend": info.backend, "device": info.name, "driver": info.driver}
     sizes = {"kernels": count, "steps": steps, "workers": workers}
@@ -254,13 +239,13 @@ def report(result: dict[str, Any]) -> None:
     print("{backend} on {device}: {kernels} kernels, {workers} workers".format(**result))
     for name, seconds in result["peer_seconds"].items():
         print(f"  {name:28}{seconds:8.3f} s")
-    peer = next(iter(result["peer_seconds"].values()))
+    peer = next(iter(result["peer_seconds"].values()), None)
     for name, case in result["cases"].items():
-        case["times_peer"] = peer / case["seconds"]
-        print(
-            f"  aiogpu, {name:20}{case['seconds']:8.3f} s {case['times_peer']:7.1f}x the peer,"
-            f" worst stall {case['worst_stall_ms']:.1f} ms"
-        )
+        line = f"  aiogpu, {name:20}{case['seconds']:8.3f} s"
+        if peer:
+            case["times_peer"] = peer / case["seconds"]
+            line += f" {case['times_peer']:7.1f}x the peer"
+        print(f"{line}, worst stall {case['worst_stall_ms']:.1f} ms")
     if first := result.get("first_result"):
         print(
             "  first result from {kernels} kernels: {seconds:.2f} s, pyopencl {peer_seconds:.2f} s;"
@@ -283,7 +268,7 @@ async def main() -> None:
             info = gpu.info
         results.append(await measure(info, arguments.kernels, arguments.steps))
         if info.backend == "opencl" and arguments.many:
-            results[-1]["first_result"] = await first_result(selector, info._target, arguments.many)
+            results[-1]["first_result"] = await first_result(selector, arguments.many)
         report(results[-1])
     if arguments.json:
         with open(arguments.json, "w") as file:

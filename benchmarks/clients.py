@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, interleave
+from benchmarks.measure import Row, against, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import REQUEST, Spinner, build, check
 
 CLIENTS = 256
 EACH = 6  # requests of one client in a round
+BLOCKING = "CuPy, blocking"
+# Times the rate of the quickest way to use pyopencl with threads, which reuses its buffers.
+REUSING_TARGET = {"opencl": 4, "vulkan": 6}
+NEW_TARGET = {"opencl": 3, "vulkan": 4}
 
 
 async def _client(gpu: aiogpu.Device, axpy: aiogpu.Kernel) -> Any:
@@ -45,40 +49,32 @@ async def requests(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     if peers.pyopencl:
         ways["pyopencl, waiting in a thread"] = peers.pyopencl.request_with_new_buffers
     if peers.cupy:
-        ways["CuPy, blocking"] = peers.cupy.request_with_new_buffers
-    inputs = [np.arange(REQUEST, dtype="f4") + number for number in range(CLIENTS)]
-    answers: list[tuple[np.ndarray, np.ndarray]] = []
+        ways[BLOCKING] = peers.cupy.request_with_new_buffers
+    inputs = np.arange(REQUEST, dtype="f4") + np.arange(7, dtype="f4")[:, None]
+    answers: list[np.ndarray] = []
 
-    async def client(request: Any, host: np.ndarray, count: int) -> None:
-        for _ in range(count):
-            answers.append((host, await request(host)))
+    async def ask(way: Any) -> None:
+        answers.append(await way(inputs[len(answers) % len(inputs)]))
 
-    def crowd(request: Any) -> Any:
-        return asyncio.gather(*(client(request, host, EACH) for host in inputs))
-
-    alone = {name: partial(client, way, inputs[1], 1) for name, way in ways.items()}
-    times = {name: seconds * 1e6 for name, seconds in (await interleave(20, 50, **alone)).items()}
-    crowds = await interleave(5, **{name: partial(crowd, way) for name, way in ways.items()})
-    rates = {name: CLIENTS * EACH / seconds for name, seconds in crowds.items()}
-    for host, answer in answers:
-        check(answer, 3 * host)
-    for work, unit, figures in (
-        ("a lone request with new buffers", "µs", times),
-        ("256 clients with new buffers", "requests/s", rates),
-    ):
-        ours = figures.pop("ours")
-        for name in figures or [""]:
-            yield Row(gpu.backend, work, ours, unit, name, figures.get(name))
+    times = await interleave(20, 50, **{name: partial(ask, way) for name, way in ways.items()})
+    check(np.array(answers), 3 * inputs[np.arange(len(answers)) % len(inputs)])
+    work = "a lone request with new buffers"
+    for row in against(gpu.backend, work, "µs", times, 1e6, {BLOCKING: 1.0}):
+        yield row
 
 
 async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     axpy = await build(gpu, "axpy")
-    crowds = {"ours": [await _client(gpu, axpy) for _ in range(CLIENTS)]}
+    reusing = {"ours": [await _client(gpu, axpy) for _ in range(CLIENTS)]}
+    new = {"ours, new": [partial(_with_new_buffers, gpu, axpy)] * CLIENTS}
     if peers.pyopencl:
         for name, whole in (("all in a thread", True), ("waiting in a thread", False)):
-            crowds[f"pyopencl, {name}"] = [peers.pyopencl.client(whole) for _ in range(CLIENTS)]
-    if peers.wgpu:
-        crowds["wgpu-py"] = [peers.wgpu.client() for _ in range(CLIENTS)]
+            reusing[f"pyopencl, {name}"] = [peers.pyopencl.client(whole) for _ in range(CLIENTS)]
+    if gpu.backend == "vulkan" and peers.wgpu:
+        reusing["wgpu-py"] = [peers.wgpu.client() for _ in range(CLIENTS)]
+    if peers.cupy:
+        new[BLOCKING] = [peers.cupy.request_with_new_buffers] * CLIENTS
+    crowds = reusing | new
     inputs = [np.arange(REQUEST, dtype="f4") + number for number in range(CLIENTS)]
     answers: dict[str, list[list[np.ndarray]]] = {name: [[] for _ in inputs] for name in crowds}
 
@@ -89,16 +85,24 @@ async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
 
         return lambda: asyncio.gather(*map(loop, range(CLIENTS)))
 
-    times = await interleave(5, **{name: round_of(name) for name in crowds})
-    for by_client in answers.values():
+    times = await interleave(5, 1, 1, **{name: round_of(name) for name in crowds})
+    for name, by_client in answers.items():
         for host, got in zip(inputs, by_client, strict=True):
-            check(np.array(got), 3 * np.outer(np.arange(1, len(got) + 1), host))
+            sums = np.arange(1, len(got) + 1) if name in reusing else 1
+            check(np.array(got), 3 * np.outer(sums, host))
     rates = {name: CLIENTS * EACH / seconds for name, seconds in times.items()}
-    ours, work = rates.pop("ours"), "256 clients that reuse buffers"
-    best = max(rates, key=rates.__getitem__, default="")
-    for name in rates or [""]:
-        target = 3 if name and name == best else None
-        yield Row(gpu.backend, work, ours, "requests/s", name, rates.get(name), at_least=target)
+    threaded = [name for name in rates if name.startswith("pyopencl")]
+    best = sorted(threaded, key=rates.__getitem__)[-1:]
+    with_reuse = {name: rates[name] for name in reusing}
+    with_new = {"ours": rates.pop("ours, new")}
+    with_new |= {name: rate for name, rate in rates.items() if name in (*best, BLOCKING)}
+    for work, figures, targets in (
+        ("256 clients that reuse buffers", with_reuse, REUSING_TARGET),
+        ("256 clients with new buffers", with_new, NEW_TARGET),
+    ):
+        at_least = dict.fromkeys(best, targets[gpu.backend])
+        for row in against(gpu.backend, work, "requests/s", figures, at_least=at_least):
+            yield row
 
 
 async def priority(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:

@@ -12,7 +12,7 @@ import numpy as np
 
 import aiogpu
 from benchmarks.measure import Row
-from benchmarks.peers import Peers
+from benchmarks.peers import Peers, PyOpenCLSpinners
 from benchmarks.workloads import N, Spinner, build, check
 
 
@@ -96,22 +96,27 @@ async def crowds(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
 async def idle(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     slow = await Spinner.make(gpu, 0.7)
 
-    async def share(blocking: bool) -> float:
+    async def share() -> float:
         """Percent of a core, over half a second."""
-        time.sleep(0.02) if blocking else await asyncio.sleep(0.02)
+        await asyncio.sleep(0.02)
         wall, cpu = time.perf_counter(), time.process_time()
-        time.sleep(0.5) if blocking else await asyncio.sleep(0.5)
+        await asyncio.sleep(0.5)
         return 100 * (time.process_time() - cpu) / (time.perf_counter() - wall)
 
-    yield Row(gpu.backend, "CPU when idle", await share(False), "% of a core", at_most=1)
+    yield Row(gpu.backend, "CPU when idle", await share(), "% of a core", at_most=1)
     task = slow.launch()
-    waiting = await share(False)
-    await task
-    # The driver by itself: the kernel is submitted, and then no thread of ours runs at all.
-    task = slow.launch()
-    gpu._engine._pump()
-    alone = await share(True)
+    waiting = await share()
     await task
     await slow.verify()
-    work = f"CPU added by waiting (the driver burns {alone:.0f}%)"
+    if gpu.info.kind == "cpu":
+        yield Row(gpu.backend, "CPU while waiting, with the kernel's own", waiting, "% of a core")
+        return
+    alone = 0.0
+    if gpu.backend == "opencl" and peers.pyopencl:
+        # The driver by itself, which may keep a core busy: a kernel runs, and nothing waits for it.
+        theirs = PyOpenCLSpinners(peers.pyopencl, 1, 0.7)
+        theirs.start(1)
+        alone = await share()
+        theirs.verify()
+    work = f"CPU added by waiting (less {alone:.0f}% that the driver burns)"
     yield Row(gpu.backend, work, waiting - alone, "% of a core", at_most=5)

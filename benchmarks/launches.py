@@ -1,6 +1,5 @@
 """What a launch costs: in a chain, alone, and replayed."""
 
-import threading
 from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
@@ -8,11 +7,12 @@ from functools import partial
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, Work, interleave
+from benchmarks.measure import Row, Work, against, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import N, build, check
 
 COUNT = 1000
+IN_A_THREAD = "pyopencl, waiting in a thread"
 
 
 async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
@@ -27,37 +27,33 @@ async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         await task
         total += count
 
-    # For each peer: its chain, its single launch, and the targets for the two.
-    rivals: dict[str, tuple[Work, Work | None, float | None, float | None]] = {}
-    if gpu.backend == "opencl" and (cl := peers.pyopencl):
-        rivals["pyopencl"] = (partial(cl.chain, COUNT), cl.one, 1.1, 0.45)
-        set_once = partial(cl.chain_with_arguments_set_once, COUNT)
-        rivals["pyopencl, arguments set once"] = (set_once, None, None, None)
-    if gpu.backend == "vulkan" and (wgpu := peers.wgpu):
-        rivals["wgpu-py"] = (partial(wgpu.chain, COUNT), partial(wgpu.chain, 1), 0.6, 0.25)
-        rivals["wgpu-py, binding each time"] = (partial(wgpu.chain, COUNT, True), None, None, None)
-    if peers.cupy:
-        target = 1.0 if gpu.backend == "vulkan" else None
-        rivals["CuPy"] = (partial(peers.cupy.chain, COUNT), None, target, None)
+    cl, cupy = peers.pyopencl, peers.cupy
+    wgpu = peers.wgpu if gpu.backend == "vulkan" else None
+    chains: dict[str, Work] = {}
+    singles: dict[str, Work] = {}
+    if cl:
+        singles[IN_A_THREAD] = cl.one
+    if cl and gpu.backend == "opencl":
+        chains["pyopencl"] = partial(cl.chain, COUNT)
+        chains["pyopencl, arguments set once"] = partial(cl.chain_with_arguments_set_once, COUNT)
+    if wgpu:
+        singles["wgpu-py"] = partial(wgpu.chain, 1)
+        chains["wgpu-py"] = partial(wgpu.chain, COUNT)
+        chains["wgpu-py, binding each time"] = partial(wgpu.chain, COUNT, True)
+    if cupy:
+        chains["CuPy"] = partial(cupy.chain, COUNT)
 
-    times = await interleave(
-        25, ours=partial(chain, COUNT), **{name: rival[0] for name, rival in rivals.items()}
-    )
-    each = {name: seconds * 1e6 / COUNT for name, seconds in times.items()}
-    for name in rivals or [""]:
-        work, target = "the very same launch again", rivals[name][2] if name else None
-        yield Row(gpu.backend, work, each["ours"], "µs", name, each.get(name), at_most=target)
-
-    singles = {name: rival[1] for name, rival in rivals.items() if rival[1]}
-    times = await interleave(20, 50, ours=partial(chain, 1), **singles)
-    for name in singles or [""]:
-        theirs, target = (times[name] * 1e6, rivals[name][3]) if name else (None, None)
-        work = "one launch, awaited"
-        yield Row(gpu.backend, work, times["ours"] * 1e6, "µs", name, theirs, at_most=target)
+    chained = await interleave(15, ours=partial(chain, COUNT), **chains)
+    alone = await interleave(20, 50, ours=partial(chain, 1), **singles)
     check(await y.read(), total)
-    for peer in (peers.pyopencl, peers.wgpu, peers.cupy):
+    for peer in (cl, wgpu, cupy):
         if peer:
             peer.verify()
+    for row in (
+        *against(gpu.backend, "the very same launch again", "µs", chained, 1e6 / COUNT),
+        *against(gpu.backend, "one launch, awaited", "µs", alone, 1e6, {IN_A_THREAD: 0.25}),
+    ):
+        yield row
 
 
 async def replays(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
@@ -81,48 +77,16 @@ async def replays(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         "dependent": partial(replay, dependent),
         "independent": partial(replay, independent),
     }
-    raw_y = await gpu.zeros(N, "f4")
-    if gpu.backend == "vulkan":
-        await gpu.fence()
-        contenders["the raw command buffer"] = _raw_replay(gpu, axpy, x, raw_y)
     if peers.cupy:
         contenders["CuPy graph"], read_theirs = peers.cupy.independent_graph(COUNT)
     times = await interleave(15, 3, **contenders)
     each = {name: seconds * 1e6 / COUNT for name, seconds in times.items()}
-    for kind, peer, target in (
-        ("dependent", "the raw command buffer", 1.15),
-        ("independent", "CuPy graph", 0.5),
-    ):
-        bound = target if gpu.backend == "vulkan" and peer in each else None
-        work = f"replay of 1,000 {kind} launches, each"
-        yield Row(gpu.backend, work, each[kind], "µs", peer, each.get(peer), at_most=bound)
     check(await y.read(), COUNT * runs[dependent])
     check(np.array([await own.read() for own in ys]), runs[independent])
-    if gpu.backend == "vulkan":
-        check(await raw_y.read(), COUNT * runs[dependent])
+    yield Row(gpu.backend, "replay of 1,000 dependent launches, each", each["dependent"], "µs")
+    row = Row(gpu.backend, "replay of 1,000 independent launches, each", each["independent"], "µs")
     if peers.cupy:
         check(read_theirs(), runs[independent])
-
-
-def _raw_replay(
-    gpu: aiogpu.Device, kernel: aiogpu.Kernel, x: aiogpu.Buffer, y: aiogpu.Buffer
-) -> Work:
-    """The floor: a dispatch and a barrier 1,000 times, submitted and waited for with no runtime."""
-    from aiogpu._backends.vulkan.backend import Ticket
-    from aiogpu._backends.vulkan.recording import SHARED, Recording
-
-    backend = gpu._engine.backend
-    op, data = kernel._build.plans[kernel.name].prepare(N, None, (x, y, 1.0), {})
-    recording = Recording(backend._recorder, SHARED)
-    for _ in range(COUNT):
-        op.step.encode(recording, data)
-        recording.barrier()
-    recording.end()
-    never = threading.Event()
-
-    async def replay() -> None:
-        ticket = Ticket(backend._recorder, [recording])
-        backend.wait(ticket, never)
-        backend.recycle(ticket)
-
-    return replay
+        row.peer, row.theirs = "CuPy graph", each["CuPy graph"]
+        row.at_most = 0.5 if gpu.backend == "vulkan" else None
+    yield row

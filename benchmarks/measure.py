@@ -1,16 +1,17 @@
 """Timing tools that all the benchmarks share."""
 
 import asyncio
+import dataclasses
 import statistics
+import sys
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 Work = Callable[[], Awaitable[Any]]
 
 
-@dataclass
+@dataclasses.dataclass
 class Row:
     """One line of the table. `value` is ours over the peer's, or ours alone if there is none."""
 
@@ -42,15 +43,59 @@ class Row:
             target = f"{bound}, {'met' if self.met else 'MISSED'}"
         return [self.backend, self.work, f"{figure(self.ours)} {self.unit}", peer, ratio, target]
 
+    def as_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "met": self.met}
+
+    def announce(self) -> None:
+        """At once, so that a run that is cut short still tells what it found."""
+        print(*self.cells(), sep="  ", file=sys.stderr, flush=True)
+
+
+def against(
+    backend: str,
+    work: str,
+    unit: str,
+    figures: dict[str, float],
+    factor: float = 1,
+    at_most: dict[str, float] | None = None,
+    at_least: dict[str, float] | None = None,
+) -> list[Row]:
+    """A row for each peer among the figures, or one for "ours" alone. Targets are by peer."""
+    theirs = {name: number * factor for name, number in figures.items()}
+    ours, most, least = theirs.pop("ours"), at_most or {}, at_least or {}
+    return [
+        Row(backend, work, ours, unit, name, theirs.get(name), most.get(name), least.get(name))
+        for name in theirs or [""]
+    ]
+
+
+def print_table(rows: list[Row]) -> None:
+    print("| backend | work | aiogpu | peer | ratio | target |\n|---|---|---|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row.cells())} |")
+
 
 def figure(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
-async def interleave(rounds: int, each: int = 1, /, **contenders: Work) -> dict[str, float]:
+def cpu_tick() -> float:
+    """The step of `time.thread_time`. Some virtual machines count in 10 ms, whatever they claim."""
+    steps = []
+    for _ in range(3):
+        before = time.thread_time()
+        while (now := time.thread_time()) == before:
+            pass
+        steps.append(now - before)
+    return min(steps)
+
+
+async def interleave(
+    rounds: int, each: int = 1, warm_ups: int = 2, /, **contenders: Work
+) -> dict[str, float]:
     """Each contender's median seconds. They take turns, `each` runs at a time, after a warm-up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_ in range(-2, rounds):
+    for round_ in range(-warm_ups, rounds):
         for name, work in contenders.items():
             for _ in range(each):
                 start = time.perf_counter()

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import aiogpu
-from aiogpu._backends.seam import Region
-from benchmarks.measure import Row, Work, interleave
+from benchmarks.measure import Row, Work, against, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import check
 
@@ -34,9 +33,6 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             hosts.append(cl.pinned(SIZE) if pinned else np.empty(SIZE, "u1"))
             ups["pyopencl"] = partial(copy, theirs, hosts[1])
             downs["pyopencl"] = partial(copy, hosts[1], theirs)
-        raw = await _raw_copies(gpu) if pinned and gpu.backend == "vulkan" else None
-        if raw:
-            ups["the raw copy"], downs["the raw copy"] = raw
         await buffer.fill(0)
         for work, contenders, target, before in (
             (f"256 MiB from {kind} array", ups, up_target, data),
@@ -45,37 +41,33 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             for array in hosts:
                 array[:] = before
             rates = {n: SIZE / s / 1e9 for n, s in (await interleave(7, **contenders)).items()}
-            ours = rates.pop("ours")
-            for peer in rates or [""]:
-                # The target for pinned memory is against the same driver, called directly.
-                bound = target if peer == ("the raw copy" if raw else "pyopencl") else None
-                yield Row(gpu.backend, work, ours, "GB/s", peer, rates.get(peer), at_least=bound)
+            # The target for pinned memory holds only against the same driver.
+            targets = {} if pinned and gpu.backend == "vulkan" else {"pyopencl": target}
+            for row in against(gpu.backend, work, "GB/s", rates, at_least=targets):
+                yield row
         for array in hosts:
             check(array.view("u8"), data.view("u8"))
 
 
-async def _raw_copies(gpu: aiogpu.Device) -> tuple[Work, Work]:
-    """One copy command, submitted and waited for with no runtime, in each direction."""
-    driver = gpu._engine.driver
-    host, device = (Region(driver.allocate(SIZE, on_host), 0, SIZE, True) for on_host in (1, 0))
-
-    async def copy(source: Region, target: Region) -> None:
-        driver.backend.transfer(source, target)
-
-    return partial(copy, host, device), partial(copy, device, host)
-
-
 async def allocation(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
-    backend, size = gpu._engine.backend, 4 << 20
+    size, peer = 4 << 20, peers.pyopencl
 
     async def ours() -> None:
         for _ in range(64):
             (await gpu.empty(size, "u1")).release()
 
-    async def driver() -> None:
+    async def unpooled() -> None:
+        assert peer is not None
+        cl = peer.cl
         for _ in range(64):
-            backend.free(backend.allocate(size, host=False))
+            buffer = cl.Buffer(peer.context, cl.mem_flags.READ_WRITE, size)
+            # A driver may put off the allocation until the buffer is used.
+            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(peer.queue, [buffer], undefined).wait()
+            buffer.release()
 
-    each = {n: s * 1e6 / 64 for n, s in (await interleave(7, ours=ours, driver=driver)).items()}
-    work = "allocate and release 4 MiB"
-    yield Row(gpu.backend, work, each["ours"], "µs", "the driver", each["driver"], at_most=0.1)
+    contenders: dict[str, Work] = {"the OpenCL driver": unpooled} if peer else {}
+    times = await interleave(7, ours=ours, **contenders)
+    work, targets = "allocate and release 4 MiB", dict.fromkeys(contenders, 0.1)
+    for row in against(gpu.backend, work, "µs", times, 1e6 / 64, targets):
+        yield row

@@ -2,21 +2,23 @@
 
 import asyncio
 import importlib
+import sys
 import threading
+import time
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import aiogpu
-from aiogpu._backends.opencl.devices import find
-from aiogpu._backends.opencl.loader import import_pyopencl
-from benchmarks.workloads import CUDA, OPENCL, REQUEST, WGSL, N, check
+from benchmarks.twins import opencl_context, twin
+from benchmarks.workloads import CUDA, OPENCL, REQUEST, WGSL, N, Spinner, check
 
 
 class PyOpenCL:
     def __init__(self, info: aiogpu.DeviceInfo) -> None:
-        self.cl = cl = import_pyopencl()
-        self.context = cl.Context([find(info._target)])
+        cl, self.context = opencl_context(info)
+        self.cl = cl
         self.queue = cl.CommandQueue(self.context)
         self._program = cl.Program(self.context, OPENCL).build()
         self.kernel = self.new_kernel("axpy")
@@ -101,8 +103,44 @@ class PyOpenCL:
 
     def new_kernel(self, name: str) -> Any:
         kernel = self.cl.Kernel(self._program, name)
-        kernel.set_scalar_arg_dtypes([None, None, np.float32])
+        types = [None, np.uint32, np.uint32] if name == "spin" else [None, None, np.float32]
+        kernel.set_scalar_arg_dtypes(types)
         return kernel
+
+
+class PyOpenCLSpinners:
+    """Kernels of one work-group that take a chosen time, each with its own queue and buffer."""
+
+    def __init__(self, peer: PyOpenCL, count: int, seconds: float) -> None:
+        self._cl, self._kernel = peer.cl, peer.new_kernel("spin")
+        self._queues = [peer.cl.CommandQueue(peer.context) for _ in range(count)]
+        self._buffers = [peer.buffer(np.zeros(64, "u4")) for _ in range(count)]
+        self._totals, self._rounds = [0] * count, 1000
+        for _ in range(12):
+            start = time.perf_counter()
+            self.start(1)
+            self._queues[0].finish()
+            factor = seconds / (time.perf_counter() - start)
+            if 0.9 < factor < 1.05:
+                break
+            self._rounds = min(max(round(self._rounds * min(factor, 50)), 1000), 2**32 - 1)
+
+    def start(self, count: int) -> None:
+        for index, queue in enumerate(self._queues[:count]):
+            self._kernel(queue, (64,), (64,), self._buffers[index], Spinner.FACTOR, self._rounds)
+            self._totals[index] += self._rounds
+            queue.flush()
+
+    async def run(self, count: int) -> None:
+        self.start(count)
+        for queue in self._queues[:count]:
+            queue.finish()
+
+    def verify(self) -> None:
+        out = np.empty(64, "u4")
+        for queue, buffer, total in zip(self._queues, self._buffers, self._totals, strict=True):
+            self._cl.enqueue_copy(queue, out, buffer)
+            check(out, Spinner.expected(total))
 
 
 class Wgpu:
@@ -221,20 +259,26 @@ class CuPy:
 
 
 class Peers:
-    """Those that are installed and can use the device. The others are None."""
+    """Those that are installed and can use the device, each made when first asked for, or None."""
 
     def __init__(self, info: aiogpu.DeviceInfo, devices: list[aiogpu.DeviceInfo]) -> None:
-        def twin(backend: str) -> aiogpu.DeviceInfo:
-            same = (d for d in devices if d.backend == backend and d.kind == info.kind)
-            return min(same, key=lambda other: other.uuid != info.uuid)
+        self._info, self._devices = info, devices
 
-        def attempt(kind: Any, backend: str) -> Any:
-            try:
-                return kind(twin(backend))
-            except (ImportError, LookupError, RuntimeError, ValueError) as error:
-                print(f"{kind.__name__} is left out: {error}")
-                return None
+    @cached_property
+    def pyopencl(self) -> PyOpenCL | None:
+        return self._attempt(PyOpenCL, "opencl")
 
-        self.pyopencl: PyOpenCL | None = attempt(PyOpenCL, "opencl")
-        self.wgpu: Wgpu | None = attempt(Wgpu, "vulkan")
-        self.cupy: CuPy | None = attempt(CuPy, info.backend)
+    @cached_property
+    def wgpu(self) -> Wgpu | None:
+        return self._attempt(Wgpu, "vulkan")
+
+    @cached_property
+    def cupy(self) -> CuPy | None:
+        return self._attempt(CuPy, self._info.backend)
+
+    def _attempt(self, kind: Any, backend: str) -> Any:
+        try:
+            return kind(twin(self._info, self._devices, backend))
+        except (ImportError, LookupError, RuntimeError, ValueError) as error:
+            print(f"{kind.__name__} is left out: {error}", file=sys.stderr)
+            return None

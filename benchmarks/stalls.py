@@ -4,10 +4,12 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 
 import numpy as np
 
 import aiogpu
+from aiogpu._testing import trim
 from benchmarks.measure import Heartbeat, Row
 from benchmarks.peers import Peers
 from benchmarks.workloads import GLSL, OPENCL, N, Spinner, build, check
@@ -19,14 +21,15 @@ def fresh_source(gpu: aiogpu.Device) -> str:
     return source.replace("a * x[i]", f"(a == {random.randrange(2, 2**24)}.0f ? 0.0f : a) * x[i]")
 
 
+def stall_row(gpu: aiogpu.Device, work: str, heartbeat: Heartbeat) -> Row:
+    return Row(gpu.backend, f"worst stall: {work}", heartbeat.worst * 1e3, "ms", at_most=5)
+
+
 async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     axpy, slow = await build(gpu, "axpy"), await Spinner.make(gpu, 1.0)
     x, y = await gpu.array(np.ones(N, "f4")), await gpu.zeros(N, "f4")
     host = np.random.default_rng(0).integers(0, 2**32, 64 << 20, dtype="u4")
-    results = []
-
-    def row(work: str, heartbeat: Heartbeat) -> Row:
-        return Row(gpu.backend, f"worst stall: {work}", heartbeat.worst * 1e3, "ms", at_most=10)
+    results, row = [], partial(stall_row, gpu)
 
     async def cold_build() -> None:
         program = gpu.build(fresh_source(gpu))
@@ -76,13 +79,13 @@ async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         spare = await gpu.empty(40 << 20, "u1")
         del spare
         gpu.statistics()
-        gpu._engine.pool.trim(0)
+        trim(gpu)
         await asyncio.sleep(0.01)
         axpy(N, x, y, 1.0)
         await asyncio.sleep(0.01)
         unwanted.clear()
         gpu.statistics()
-        gpu._engine.pinned.trim(0)
+        trim(gpu)
         await asyncio.sleep(0.01)
         await axpy(N, x, y, 1.0)
     yield row("dropping buffers in use, and a program", heartbeat)

@@ -1,18 +1,21 @@
 """Launches that don't repeat: other values, other buffers, new buffers."""
 
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, Work, interleave
+from benchmarks.measure import Row, Work, against, cpu_tick, interleave
 from benchmarks.peers import CuPy, Peers, PyOpenCL
 from benchmarks.workloads import N, build, check
 
 COUNT = 1000
 BUFFERS = 512  # inputs, and as many outputs, so that few pairs come twice
 ROUNDS = 15
+CPU_SECONDS = 5  # the most that is spent on outlasting a coarse clock
 Launches = list[tuple[int, int, float]]  # the input, the output and the value of each
 
 
@@ -27,9 +30,15 @@ class Ours:
         return self
 
     async def on_buffers(self, launches: Launches) -> None:
+        self.launch(launches)
+        await self.finish()
+
+    def launch(self, launches: Launches) -> None:
         axpy, xs, ys = self._axpy, self._xs, self._ys
         for x, y, a in launches:
             axpy(N, xs[x], ys[y], a)
+
+    async def finish(self) -> None:
         await self._gpu.fence()
 
     async def into_new_buffers(self, launches: Launches) -> np.ndarray:
@@ -51,10 +60,16 @@ class WithPyOpenCL:
         self._ys = [peer.buffer(np.zeros(N, "f4")) for _ in inputs]
 
     async def on_buffers(self, launches: Launches) -> None:
+        self.launch(launches)
+        await self.finish()
+
+    def launch(self, launches: Launches) -> None:
         axpy, queue, xs, ys = self._peer.kernel, self._peer.queue, self._xs, self._ys
         for x, y, a in launches:
             axpy(queue, (N,), None, xs[x], ys[y], a)
-        queue.finish()
+
+    async def finish(self) -> None:
+        self._peer.queue.finish()
 
     async def into_new_buffers(self, launches: Launches) -> np.ndarray:
         shift, queue, allocate, x = self._shift, self._peer.queue, self._peer.pool, self._xs[0]
@@ -81,11 +96,17 @@ class WithCuPy:
             self._ys = [peer.cupy.zeros(N, "f4") for _ in inputs]
 
     async def on_buffers(self, launches: Launches) -> None:
+        self.launch(launches)
+        await self.finish()
+
+    def launch(self, launches: Launches) -> None:
         axpy, xs, ys, single = self._peer.kernel, self._xs, self._ys, np.float32
-        with self._peer.stream as stream:
+        with self._peer.stream:
             for x, y, a in launches:
                 axpy((N // 64,), (64,), (xs[x], ys[y], single(a)))
-            stream.synchronize()
+
+    async def finish(self) -> None:
+        self._peer.stream.synchronize()
 
     async def into_new_buffers(self, launches: Launches) -> np.ndarray:
         shift, empty, x, single = self._shift, self._peer.cupy.empty, self._xs[0], np.float32
@@ -112,32 +133,73 @@ async def varied(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         contenders["CuPy"] = WithCuPy(peers.cupy, inputs)
     expected = np.zeros_like(inputs)
 
-    async def compare(work: str, method: str, buffers: int) -> list[Row]:
+    async def verify(rounds: list[Launches]) -> None:
+        weights = np.zeros((BUFFERS, BUFFERS), "i4")  # whole numbers wake no BLAS threads
+        for launches in rounds:
+            xs, ys, values = np.array(launches).astype("i4").T
+            np.add.at(weights, (ys, xs), values)
+        expected[:] += np.einsum("yx,xi->yi", weights, inputs.astype("i4"))
+        for contender in contenders.values():
+            check(await contender.outputs(), expected)
+
+    async def compare(method: str, buffers: int) -> dict[str, float]:
         """Every round has launches of its own, the same for each contender."""
         rounds = [_draw(random, buffers) for _ in range(ROUNDS + 2)]
         results: dict[str, list[Any]] = {name: [] for name in contenders}
         turns = {n: _turns(getattr(c, method), rounds, results[n]) for n, c in contenders.items()}
         times = await interleave(ROUNDS, **turns)
         if method == "on_buffers":
-            for x, y, a in (launch for launches in rounds for launch in launches):
-                expected[y] += a * inputs[x]
-            for contender in contenders.values():
-                check(await contender.outputs(), expected)
+            await verify(rounds)
         else:
             sums = np.array([sum(a for _, _, a in launches) for launches in rounds])
             for got in results.values():
                 check(np.array(got), inputs[0] + sums[:, None])
-        each = {name: seconds * 1e6 / COUNT for name, seconds in times.items()}
-        ours = each.pop("ours")
-        return [Row(gpu.backend, work, ours, "µs", name, each.get(name)) for name in each or [""]]
+        return times
 
-    for work, method, buffers in (
-        ("a launch with another value", "on_buffers", 1),
-        ("a launch on other buffers and values", "on_buffers", BUFFERS),
-        ("a launch into a new buffer", "into_new_buffers", 1),
+    vulkan = gpu.backend == "vulkan"
+    on_others = {"CuPy": 0.6} if vulkan else {"pyopencl": 0.8}
+    for work, method, buffers, targets in (
+        ("a launch with another value", "on_buffers", 1, {}),
+        ("a launch on other buffers and values", "on_buffers", BUFFERS, on_others),
+        ("a launch into a new buffer", "into_new_buffers", 1, {"CuPy": 0.6} if vulkan else {}),
     ):
-        for row in await compare(work, method, buffers):
+        times = await compare(method, buffers)
+        for row in against(gpu.backend, work, "µs", times, 1e6 / COUNT, targets):
             yield row
+
+    if peers.cupy:
+        contenders.pop("pyopencl", None)  # its time goes to more rounds of the other two
+    rounds, tick = [_draw(random, BUFFERS) for _ in range(ROUNDS)], cpu_tick()
+    count, calls, whole, wall = await _loop_time(contenders, rounds, tick)
+    await verify([rounds[index % ROUNDS] for index in range(count)])
+    factor, work = 1e6 / (count * COUNT), "the loop's CPU for a launch on other buffers"
+    with_fence = {**calls, "ours": whole["ours"]}  # a peer is not charged for its wait
+    for row in (
+        *against(gpu.backend, work, "µs", with_fence, factor, {"CuPy": 0.35}),
+        *against(gpu.backend, f"{work}, the calls alone", "µs", calls, factor),
+        *against(gpu.backend, "a launch's call alone, by the wall clock", "µs", wall, factor),
+    ):
+        yield row
+    if (ticks := calls["ours"] / tick) < 1000:
+        yield Row(gpu.backend, "the CPU clock is coarse: our calls took", ticks, "ticks")
+
+
+async def _loop_time(
+    contenders: dict[str, Any], rounds: list[Launches], tick: float
+) -> tuple[int, dict[str, float], dict[str, float], dict[str, float]]:
+    """The count of rounds, then sums: the CPU of the calls, with the wait, and their wall time."""
+    calls, whole, wall = (defaultdict[str, float](float) for _ in range(3))
+    count, end = 0, time.perf_counter() + CPU_SECONDS
+    while count < 2 * ROUNDS or (calls["ours"] < 100 * tick and time.perf_counter() < end):
+        for name, contender in contenders.items():
+            cpu, start = time.thread_time(), time.perf_counter()
+            contender.launch(rounds[count % ROUNDS])
+            wall[name] += time.perf_counter() - start
+            calls[name] += time.thread_time() - cpu
+            await contender.finish()
+            whole[name] += time.thread_time() - cpu
+        count += 1
+    return count, calls, whole, wall
 
 
 def _draw(random: np.random.Generator, buffers: int) -> Launches:

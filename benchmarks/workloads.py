@@ -1,5 +1,6 @@
 """The kernels that the benchmarks run, in every contender's language."""
 
+import copy
 import time
 
 import numpy as np
@@ -63,9 +64,10 @@ class Spinner:
     """A kernel that takes a chosen time."""
 
     FACTOR = 1664525
+    CPU_ROUNDS = 60_000  # lavapipe ends a loop after 65,535
 
     @classmethod
-    async def make(cls, gpu: aiogpu.Device, seconds: float) -> "Spinner":
+    async def make(cls, gpu: aiogpu.Device, seconds: float, one_group: bool = False) -> "Spinner":
         self = cls()
         self._kernel = await build(gpu, "spin")
         self._items, self._rounds = 64, 1000
@@ -82,18 +84,31 @@ class Spinner:
             if 0.95 < self.seconds / seconds < 1.1:
                 break
             factor = min(seconds / self.seconds, 50)
-            # lavapipe ends a loop after 65,535 rounds, so a CPU gets more items instead.
-            if gpu.info.kind == "cpu" and (self._rounds * factor > 60_000 or self._items > 64):
+            rounds = max(round(self._rounds * factor), 1)
+            if one_group and gpu.info.kind == "cpu" and gpu.backend == "vulkan":
+                self._rounds = min(rounds, cls.CPU_ROUNDS)
+            elif one_group or gpu.info.kind != "cpu":
+                self._rounds = rounds
+            elif rounds > cls.CPU_ROUNDS or self._items > 64:
                 self._items = max(round(self._items * factor / 64), 1) * 64
             else:
-                self._rounds = max(round(self._rounds * factor), 1)
+                self._rounds = rounds
         return self
+
+    async def another(self, gpu: aiogpu.Device) -> "Spinner":
+        """As slow, on a buffer of its own."""
+        other = copy.copy(self)
+        other.buffer, other._total = await gpu.zeros(self._items, "u4"), 0
+        return other
 
     def launch(self) -> aiogpu.Task:
         self._total += self._rounds
         return self._kernel(self._items, self.buffer, self.FACTOR, self._rounds, local=64)
 
     async def verify(self) -> None:
-        modulus = (self.FACTOR - 1) << 32  # the sum of a geometric series, modulo 2**32
-        expected = (pow(self.FACTOR, self._total, modulus) - 1) // (self.FACTOR - 1)
-        check(await self.buffer.read(), expected)
+        check(await self.buffer.read(), self.expected(self._total))
+
+    @classmethod
+    def expected(cls, rounds: int) -> int:
+        modulus = (cls.FACTOR - 1) << 32  # the sum of a geometric series, modulo 2**32
+        return (pow(cls.FACTOR, rounds, modulus) - 1) // (cls.FACTOR - 1)

@@ -1,6 +1,7 @@
 """The benchmarks run and check their results. What they measure is not judged here."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.measure import Row
+from benchmarks.scale_work import KINDS
 
 pytestmark = pytest.mark.long
 
@@ -29,10 +31,33 @@ def test_the_suite_prints_a_table_with_json_beside_it_and_a_chart_is_drawn(selec
     assert "one launch, awaited" in chart.read_text()
 
 
-def test_varied_launches_and_requests_give_checked_results(selector, tmp_path):
-    saved = tmp_path / "suite.json"
-    run("benchmarks", "--device", selector, "--only", "varied", "requests", "--json", saved)
-    assert len({row["work"] for row in json.loads(saved.read_text())["rows"]}) == 5
+def rows_of(selector, folder, *arguments):
+    run("benchmarks", "--device", selector, "--json", folder / "suite.json", *arguments)
+    return json.loads((folder / "suite.json").read_text())["rows"]
+
+
+def test_varied_launches_requests_and_overlap_give_checked_results(selector, tmp_path):
+    rows = rows_of(selector, tmp_path, "--only", "varied", "requests", "overlap")
+    assert {row["work"] for row in rows} >= {
+        "a launch on other buffers and values",
+        "a launch into a new buffer",
+        "the loop's CPU for a launch on other buffers",
+        "a lone request with new buffers",
+        "8 kernels of one work-group from 8 streams",
+    }
+
+
+def test_every_kind_of_work_is_measured_at_two_sizes(selector, tmp_path):
+    rows = rows_of(selector, tmp_path, "--only", "scale", "--size", 5)
+    assert len(rows) == len(KINDS)
+    assert all(row["at_most"] == 15 and row["theirs"] > 0 for row in rows)
+
+
+def test_the_benchmarks_leave_the_runtime_alone():
+    allowed = r"_testing |_backends\.discovery import select$"
+    inside = re.compile(rf"aiogpu\.(?!{allowed})_|\b(gpu|info)\._")
+    for path in Path(__file__).parents[1].glob("benchmarks/*.py"):
+        assert not list(filter(inside.search, path.read_text().splitlines())), path
 
 
 def test_the_build_benchmark_has_every_case(selector, tmp_path):
