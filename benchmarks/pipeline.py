@@ -1,4 +1,4 @@
-"""4K frames through `aiogpu.pipeline` at depth 3, against its slowest stage alone."""
+"""4K frames through `aiogpu.pipeline` at depth 3, over its slowest stage and the best overlap."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import itertools
 import json
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,20 @@ import numpy as np
 
 import aiogpu
 from benchmarks import mixing
+from benchmarks.measure import Row
+from benchmarks.pipeline_by_hand import ByHand
 
 SHAPE = (2160, 3840)  # of 32-bit pixels
 DEPTH = 3
 SLOTS = DEPTH + 1  # the consumer holds one frame while DEPTH more are under way
 FRAMES = SLOTS + 1  # so that a slot's next frame differs from its last
-TARGET = 0.8
+OF_SLOWEST, OF_BEST_OVERLAP = 0.8, 0.95  # either is enough
+MEMORIES = ("pinned", "ordinary")
+# OpenCL's figure says nothing of Vulkan's driver, which has no peer that overlaps by hand.
+BEST_OVERLAP = {
+    "opencl": ("by_hand", "pyopencl, pinned on three queues"),
+    "vulkan": ("both_transfers", "aiogpu's own upload and download at once, not by hand"),
+}
 SAMPLE = np.s_[::269, ::383]
 Stage = Callable[[int], Awaitable[Any]]
 
@@ -67,9 +76,9 @@ class Frames:
         await self.download(index)
         return index
 
-    def check(self, index: int, part: Any = np.s_[:]) -> None:
-        actual, expected = self.outputs[index % SLOTS], self.expected[index % FRAMES]
-        if not np.array_equal(actual[part], expected[part]):
+    def check(self, index: int, actual: np.ndarray, in_full: bool) -> None:
+        part = np.s_[:] if in_full else SAMPLE
+        if not np.array_equal(actual[part], self.expected[index % FRAMES][part]):
             raise AssertionError(f"frame {index} is wrong")
 
     async def rate(self, stage: Stage, depth: int, seconds: float) -> float:
@@ -97,36 +106,53 @@ class Frames:
 
         async with aiogpu.pipeline(numbers(), self.whole, depth=depth) as results:
             async for index in results:
-                self.check(index, SAMPLE)  # all of a frame would take longer to check than to make
+                # All of a frame would take longer to check than to make.
+                self.check(index, self.outputs[index % SLOTS], False)
                 count += 1
         elapsed = time.perf_counter() - start
-        self.check(count - 1)
+        self.check(index, self.outputs[index % SLOTS], True)
         return count / elapsed
 
 
-async def compare(frames: Frames, seconds: float) -> dict[str, Any]:
+async def compare(frames: Frames, by_hand: ByHand | None, seconds: float) -> dict[str, Any]:
     async with aiogpu.pipeline(range(FRAMES), frames.whole, depth=DEPTH) as results:
         async for index in results:
-            frames.check(index)
+            frames.check(index, frames.outputs[index % SLOTS], True)
+    if by_hand:
+        by_hand.rate(frames.rounds, 0, frames.check)
     stages = {"upload": frames.upload, "compute": frames.compute, "download": frames.download}
-    stages |= {"both_transfers": frames.both_transfers, "pipeline": frames.whole}
-    rates: dict[tuple[str, int], list[float]] = {}
+    rates: defaultdict[str, list[float]] = defaultdict(list)
     for _ in range(3):
         for name, stage in stages.items():
-            for depth in (1, DEPTH):
-                rate = await frames.rate(stage, depth, seconds * (4 if name == "pipeline" else 1))
-                rates.setdefault((name, depth), []).append(rate)
-    median = {key: statistics.median(values) for key, values in rates.items()}
-    # A stage alone is credited with its better depth.
-    alone = {name: max(median[name, 1], median[name, DEPTH]) for name in list(stages)[:3]}
-    return {
-        "rounds": frames.rounds,
-        **alone,
-        "both_transfers": median["both_transfers", DEPTH],
-        "in_turn": median["pipeline", 1],
-        "pipeline": median["pipeline", DEPTH],
-        "ratio": median["pipeline", DEPTH] / min(alone.values()),
-    }
+            rates[f"{name}, singly"].append(await frames.rate(stage, 1, seconds))
+            rates[name].append(await frames.rate(stage, DEPTH, seconds))
+        rates["in_turn"].append(await frames.rate(frames.whole, 1, seconds))
+        # These three are compared, so they bear the same share of filling and draining.
+        rates["both_transfers"].append(await frames.rate(frames.both_transfers, DEPTH, 4 * seconds))
+        rates["pipeline"].append(await frames.rate(frames.whole, DEPTH, 4 * seconds))
+        if by_hand:
+            rates["by_hand"].append(by_hand.rate(frames.rounds, 4 * seconds, frames.check))
+    median = {name: statistics.median(values) for name, values in rates.items()}
+    for name in stages:  # a stage alone is credited with its better depth
+        median[name] = max(median[name], median.pop(f"{name}, singly"))
+    slowest = min(median[name] for name in stages)
+    return {"rounds": frames.rounds, **median, "slowest": slowest}
+
+
+def judge(backend: str, case: dict[str, Any]) -> dict[str, Any]:
+    work = f"4K frames, {case['memory']} memory, {case['kernel']} kernel"
+    key, peer = BEST_OVERLAP[backend]
+    slowest, overlap = (
+        Row(backend, work, case["pipeline"], "frames/s", name, rate, at_least=target)
+        for name, rate, target in (
+            ("its slowest stage", case["slowest"], OF_SLOWEST),
+            (peer, case[key], OF_BEST_OVERLAP),
+        )
+    )
+    slowest.announce()
+    overlap.announce()
+    met = slowest.met or overlap.met
+    return {**case, "ratio": slowest.value, "of_best_overlap": overlap.value, "met": met}
 
 
 async def rounds_for(frames: Frames, rate: float) -> int:
@@ -137,21 +163,23 @@ async def rounds_for(frames: Frames, rate: float) -> int:
     return frames.rounds
 
 
-async def measure(selector: str | None, seconds: float) -> dict[str, Any]:
-    rows = []
+async def measure(selector: str | None, memories: list[str], seconds: float) -> dict[str, Any]:
+    rows, by_hand = [], None
     async with aiogpu.open(selector) as gpu:
-        for memory in ("pinned", "ordinary"):
+        for memory in memories:
             frames = await Frames.make(gpu, memory == "pinned")
+            if gpu.backend == "opencl" and by_hand is None:
+                by_hand = ByHand(gpu.info, frames.inputs, DEPTH)
             frames.set_rounds(1)
-            light = await compare(frames, seconds)
-            rows.append({"memory": memory, "kernel": "light", **light})
+            light = await compare(frames, by_hand, seconds)
+            rows.append(judge(gpu.backend, {"memory": memory, "kernel": "light", **light}))
             transfer = min(light["upload"], light["download"])
             if light["compute"] > transfer:
                 frames.set_rounds(await rounds_for(frames, transfer))
-                rows.append(
-                    {"memory": memory, "kernel": "matched", **await compare(frames, seconds)}
-                )
-        return {"device": f"{gpu.backend}: {gpu.info.name}, {gpu.info.driver}", "rows": rows}
+                matched = await compare(frames, by_hand, seconds)
+                rows.append(judge(gpu.backend, {"memory": memory, "kernel": "matched", **matched}))
+        device = f"{gpu.backend}: {gpu.info.name}, {gpu.info.driver}"
+        return {"device": device, "best_overlap": BEST_OVERLAP[gpu.backend][1], "rows": rows}
 
 
 def main() -> None:
@@ -159,16 +187,19 @@ def main() -> None:
     parser.add_argument("--device", help="a selector")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the measured times")
+    parser.add_argument("--memory", nargs="+", choices=MEMORIES, default=list(MEMORIES))
     arguments = parser.parse_args()
-    report = asyncio.run(measure(arguments.device, 0.05 * arguments.scale))
-    rates = ("upload", "compute", "download", "both_transfers", "in_turn", "pipeline")
-    print(f"{report['device']}; frames a second\n")
-    print(f"| memory | kernel | {' | '.join(rates)} | of the slowest (≥ {TARGET}) |")
-    print("|---" * 9 + "|")
+    report = asyncio.run(measure(arguments.device, arguments.memory, 0.03 * arguments.scale))
+    rates = ["upload", "compute", "download", "both_transfers", "by_hand", "in_turn", "pipeline"]
+    rates = [name for name in rates if name in report["rows"][0]]
+    ratios = [f"of the slowest (≥ {OF_SLOWEST})", f"of the best overlap (≥ {OF_BEST_OVERLAP})"]
+    print(f"{report['device']}; frames a second; the best overlap is {report['best_overlap']}\n")
+    print(f"| memory | kernel | {' | '.join(rates + ratios)} | either |")
+    print("|---" * (len(rates) + 5) + "|")
     for row in report["rows"]:
         cells = [row["memory"], row["kernel"], *(f"{row[name]:,.0f}" for name in rates)]
-        verdict = "met" if row["ratio"] >= TARGET else "MISSED"
-        print(f"| {' | '.join(cells)} | {row['ratio']:.2f}, {verdict} |")
+        cells += [f"{row['ratio']:.2f}", f"{row['of_best_overlap']:.2f}"]
+        print(f"| {' | '.join(cells)} | {'met' if row['met'] else 'MISSED'} |")
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")

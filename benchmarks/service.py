@@ -18,11 +18,16 @@ from typing import Any
 import numpy as np
 
 from benchmarks import mixing, service_load
+from benchmarks.measure import Row
 from benchmarks.service_load import CONNECTIONS, LEAD, Connection, Order, Tally, request
 
 PROCESSES = 4 if (os.cpu_count() or 1) >= 8 else 1
 CONNECTING = 0.15  # seconds
 HEALTH_EVERY = 0.005
+OURS = ("aiogpu", "streams", "batcher")
+EXTRAS = ("health", "overload")
+# Either is enough: times pyopencl's rate, or the share of that of the app with no GPU work.
+OVER_PYOPENCL, OF_CEILING = 2, 0.8
 Figures = dict[str, Any]
 
 
@@ -49,20 +54,15 @@ class Bench:
             total.unsent += part.unsent
         return len(total.latencies) / seconds, total
 
-    async def compare(self, ways: list[str]) -> Figures:
+    async def compare(self, ways: list[str], ours: list[str], seconds: float) -> Figures:
         await self.load("ceiling", 0.5)  # the clients' processes start
         peers = {way: (await self.load(way, 0.5))[0] for way in ways if way.startswith("pyopencl")}
-        chosen = [
-            "aiogpu",
-            "streams",
-            "batcher",
-            *sorted(peers, key=peers.__getitem__)[-1:],
-            "ceiling",
-        ]
+        chosen = [*ours, *sorted(peers, key=peers.__getitem__)[-1:], "ceiling"]
         runs: dict[str, list[tuple[float, Tally]]] = {way: [] for way in chosen}
         for _ in range(3):
             for way in chosen:
-                runs[way].append(await self.load(way, 0.8))
+                runs[way].append(await self.load(way, seconds))
+                print(f"{way}: {runs[way][-1][0]:,.0f}/s", file=sys.stderr, flush=True)
         figures = {
             way: {
                 "requests_per_second": statistics.median(rate for rate, _ in results),
@@ -129,38 +129,75 @@ def p99_ms(latencies: list[float]) -> float | None:
     return 1000 * float(np.percentile(latencies, 99)) if latencies else None
 
 
-async def measure(port: int, pid: int, clients: ProcessPoolExecutor, scale: float) -> Figures:
+def judge(backend: str, ways: Figures) -> tuple[list[Row], dict[str, bool]]:
+    """Our rates over the two others, and whether each of our ways meets either target."""
+    rates = {way: figures["requests_per_second"] for way, figures in ways.items()}
+    bars = [(way, rates[way], OVER_PYOPENCL) for way in rates if way.startswith("pyopencl")]
+    bars.append(("no GPU work", rates["ceiling"], OF_CEILING))
+    rows, met = [], {}
+    for way in (way for way in OURS if way in rates):
+        own = [
+            Row(backend, f"the web service: {way}", rates[way], "requests/s", peer, rate, None, bar)
+            for peer, rate, bar in bars
+            if rate
+        ]
+        rows += own
+        met[way] = any(row.met for row in own)
+    return rows, met
+
+
+async def measure(
+    port: int, pid: int, clients: ProcessPoolExecutor, options: argparse.Namespace
+) -> Figures:
     connection = await Connection.open(port)
     about = json.loads((await connection.ask(request("GET", "/health")))[1])
     connection.close()
-    bench = Bench(port, pid, clients, scale)
-    report = {"device": about["device"], **await bench.compare(about["ways"])}
-    report["health"] = await bench.health_during_build()
-    most_rounds = mixing.CPU_ROUNDS if about["kind"] == "cpu" else 1 << 23
-    light_rate = report["ways"]["streams"]["requests_per_second"]
-    report["overload"] = await bench.overload(light_rate, most_rounds)
+    bench = Bench(port, pid, clients, options.scale)
+    compared = await bench.compare(about["ways"], options.ways, options.seconds)
+    rows, met = judge(about["device"].partition(":")[0], compared["ways"])
+    for row in rows:
+        row.announce()
+    report = {"device": about["device"], **compared, "met": met}
+    report["rows"] = [row.as_json() for row in rows]
+    if "health" not in options.skip:
+        report["health"] = await bench.health_during_build()
+    if "overload" not in options.skip:
+        most_rounds = mixing.CPU_ROUNDS if about["kind"] == "cpu" else 1 << 23
+        light = report["ways"].get("streams")
+        light_rate = (
+            light["requests_per_second"] if light else (await bench.load("streams", 0.5))[0]
+        )
+        report["overload"] = await bench.overload(light_rate, most_rounds)
     return report
 
 
 def show(report: Figures) -> None:
-    ways, health, overload = report["ways"], report["health"], report["overload"]
+    ways = report["ways"]
     peer = next((ways[way]["requests_per_second"] for way in ways if "pyopencl" in way), None)
     print(f"{report['device']}; {CONNECTIONS} connections\n")
-    print("| way | requests/s | p99, ms | rate over pyopencl's |\n|---|---|---|---|")
+    print(
+        f"| way | requests/s | p99, ms | over pyopencl (≥ {OVER_PYOPENCL}) "
+        f"| of no GPU work (≥ {OF_CEILING}) | either |\n" + "|---" * 6 + "|"
+    )
     for way, row in ways.items():
         rate = row["requests_per_second"]
-        ratio = f"{rate / peer:.2f}" if peer else ""
-        print(f"| {way} | {rate:,.0f} | {row['p99_ms'] or float('nan'):.1f} | {ratio} |")
-    print(
-        f"\nHealth during a cold build of {health['build_seconds']:.1f} s: "
-        f"p99 {health['p99_ms']:.1f} ms (target under 20), worst {health['max_ms']:.1f} ms"
-    )
-    print(
-        f"At twice a capacity of {overload['capacity']:,.0f}/s: "
-        f"{overload['right_per_second']:,.0f}/s right, {overload['refused_per_second']:,.0f}/s "
-        f"refused with 503, no other answer, {overload['unsent']} not sent; "
-        f"memory grew {overload['growth_mib']:.1f} MiB, to {overload['resident_mib'][-1]:.0f}"
-    )
+        cells = [way, f"{rate:,.0f}", f"{row['p99_ms'] or float('nan'):.1f}"]
+        for bar in (peer, ways["ceiling"]["requests_per_second"]):
+            cells.append(f"{rate / bar:.2f}" if bar else "")
+        cells.append({True: "met", False: "MISSED", None: ""}[report["met"].get(way)])
+        print(f"| {' | '.join(cells)} |")
+    if health := report.get("health"):
+        print(
+            f"\nHealth during a cold build of {health['build_seconds']:.1f} s: "
+            f"p99 {health['p99_ms']:.1f} ms (target under 20), worst {health['max_ms']:.1f} ms"
+        )
+    if overload := report.get("overload"):
+        print(
+            f"At twice a capacity of {overload['capacity']:,.0f}/s: "
+            f"{overload['right_per_second']:,.0f}/s right, {overload['refused_per_second']:,.0f}/s "
+            f"refused with 503, no other answer, {overload['unsent']} not sent; "
+            f"memory grew {overload['growth_mib']:.1f} MiB, to {overload['resident_mib'][-1]:.0f}"
+        )
 
 
 def main() -> None:
@@ -168,6 +205,9 @@ def main() -> None:
     parser.add_argument("--device", help="a selector")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the measured times")
+    parser.add_argument("--seconds", type=float, default=0.8, help="of each of a way's 3 rounds")
+    parser.add_argument("--ways", nargs="+", choices=OURS, default=list(OURS))
+    parser.add_argument("--skip", nargs="+", choices=EXTRAS, default=[])
     arguments = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
         port, descriptor = listener.getsockname()[1], listener.fileno()
@@ -176,8 +216,9 @@ def main() -> None:
         server = subprocess.Popen(command, pass_fds=[descriptor])
     try:
         with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as clients:
-            measuring = measure(port, server.pid, clients, arguments.scale)
-            report = asyncio.run(asyncio.wait_for(measuring, 180 * max(arguments.scale, 1)))
+            measuring = measure(port, server.pid, clients, arguments)
+            limit = (170 + 15 * arguments.seconds) * max(arguments.scale, 1)
+            report = asyncio.run(asyncio.wait_for(measuring, limit))
     finally:
         server.send_signal(signal.SIGINT)
         try:

@@ -5,6 +5,7 @@ A request is 4 KiB in, three dependent launches, and 4 KiB out.
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import secrets
 import socket
@@ -20,11 +21,10 @@ import uvloop
 from fastapi import FastAPI, Request, Response
 
 import aiogpu
-from aiogpu._backends.opencl.devices import find
-from aiogpu._backends.opencl.loader import import_pyopencl
 from benchmarks import mixing
 from benchmarks.mixing import FACTOR, LOCAL, TILE
 from benchmarks.service_load import CONNECTIONS, PASSES
+from benchmarks.twins import opencl_context, twin
 
 Way = Callable[[np.ndarray, int], Awaitable[np.ndarray]]
 
@@ -67,8 +67,7 @@ async def aiogpu_ways(gpu: aiogpu.Device) -> dict[str, Way]:
 
 def pyopencl_ways(info: aiogpu.DeviceInfo) -> dict[str, Way]:
     """Queues, kernel objects and buffers are made once and reused. The quickest way is the peer."""
-    cl = import_pyopencl()
-    context = cl.Context([find(info._target)])
+    cl, context = opencl_context(info)
     program = cl.Program(context, mixing.OPENCL).build()
     spare: list[tuple[Any, Any]] = []
 
@@ -167,11 +166,9 @@ def create_app(gpu: aiogpu.Device, ways: dict[str, Way]) -> FastAPI:
 
 async def serve(selector: str | None, listener: socket.socket, cache: str) -> None:
     async with aiogpu.open(selector, cache_dir=cache) as gpu:
-        opencl = [info for info in await aiogpu.devices() if info.backend == "opencl"]
-        same = [info for info in opencl if info.uuid == gpu.info.uuid or info.kind == "cpu"]
         ways = {"ceiling": echo, **await aiogpu_ways(gpu)}
-        if same and same[0].kind == gpu.info.kind:
-            ways |= pyopencl_ways(same[0])
+        with contextlib.suppress(LookupError):
+            ways |= pyopencl_ways(twin(gpu.info, await aiogpu.devices(), "opencl"))
         for way in ways.values():
             await way(np.zeros(TILE, "u4"), 1)
         config = uvicorn.Config(

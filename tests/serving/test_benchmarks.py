@@ -24,6 +24,7 @@ def run(name, selector, folder):
 def test_service(tmp_path):
     report = run("service", max(SELECTORS.values()), tmp_path)
     assert {"aiogpu", "batcher", "ceiling"} <= set(report["ways"])
+    assert set(report["met"]) == {"aiogpu", "streams", "batcher"}
     assert report["health"]["probes"] > 0
     assert report["overload"]["right_per_second"] + report["overload"]["refused_per_second"] > 0
 
@@ -31,4 +32,4 @@ def test_service(tmp_path):
 def test_pipeline(tmp_path):
     rows = run("pipeline", min(SELECTORS.values()), tmp_path)["rows"]
     assert {row["memory"] for row in rows} == {"pinned", "ordinary"}
-    assert all(row["ratio"] > 0 for row in rows)
+    assert all(row["ratio"] > 0 and row["of_best_overlap"] > 0 for row in rows)
