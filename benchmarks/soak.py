@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak --device opencl --device vulkan --seconds 600
     python -m benchmarks.soak --device vulkan --operations 2500000 --json soak.json
+    python -m benchmarks.soak --device vulkan --operations 50000000 --processes 4
 
-All the devices run at once, on one loop. Linux only: it reads /proc.
+All the devices run at once, on one loop in each process. Linux only: it reads /proc.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from pathlib import Path
 import anyio
 
 import aiogpu
+from benchmarks import soak_processes
 from benchmarks.soak_work import Shared, Worker
 
 MIB = 1 << 20
@@ -89,7 +91,8 @@ class Soak:
                 async with anyio.create_task_group() as group:
                     for shared in self.devices:
                         for number in range(self.options.tasks):
-                            group.start_soon(self.work, shared, f"{self.options.seed}/{number}")
+                            seed = f"{self.options.seed}/{self.options.part or 0}/{number}"
+                            group.start_soon(self.work, shared, seed)
                 sampling.cancel_scope.cancel()
 
     async def work(self, shared, seed):
@@ -117,8 +120,10 @@ class Soak:
                 "pool_mib": round(sum(p.bytes_in_use + p.bytes_pooled for p in pools) / MIB, 1),
                 "threads": len(os.listdir("/proc/self/task")),
                 "fds": len(os.listdir("/proc/self/fd")),
-                "card_mib": await anyio.to_thread.run_sync(card_mib),
+                "card_mib": None,
             }
+            if not self.options.part:  # the figure is of all processes, so one of them takes it
+                sample["card_mib"] = await anyio.to_thread.run_sync(card_mib)
             if len(self.samples) % 30 == 0:
                 print(sample, flush=True)
             self.samples.append(sample)
@@ -152,9 +157,15 @@ class Soak:
             "growth": growth(self.samples),
             "problems": problems,
         }
-        print(json.dumps(result, indent=2), flush=True)
-        if self.options.json:
-            self.options.json.write_text(json.dumps({**result, "samples": self.samples}))
+        publish(self.options, {**result, "samples": self.samples})
+
+
+def publish(options, result):
+    if options.part is None or result["problems"]:
+        summary = {name: value for name, value in result.items() if name != "samples"}
+        print(json.dumps(summary, indent=2), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(result))
 
 
 def parse(arguments):
@@ -164,9 +175,11 @@ def parse(arguments):
     parser.add_argument("--device", action="extend", nargs="+", metavar="SELECTOR")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=60)
-    length.add_argument("--operations", type=int, help="on each device")
+    length.add_argument("--operations", type=int, help="on each device, by all processes")
     parser.add_argument("--json", type=Path, help="where to save the result and every sample")
-    parser.add_argument("--tasks", type=int, default=256, help="on each device")
+    parser.add_argument("--tasks", type=int, default=256, help="on each device, in each process")
+    parser.add_argument("--processes", type=int, default=1, help="each opens every device")
+    parser.add_argument("--part", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--loop", choices=("asyncio", "uvloop", "trio"), default="asyncio")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--interval", type=float, default=1, help="seconds between samples")
@@ -176,6 +189,10 @@ def parse(arguments):
 
 def main(arguments=None):
     options = parse(arguments)
+    if options.processes > 1:
+        status, result = soak_processes.run(options)
+        publish(options, result)
+        return status
     soak = Soak(options)
     threading.Thread(target=soak.watch, daemon=True).start()
     try:

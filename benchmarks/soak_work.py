@@ -1,5 +1,7 @@
 """What each of the soak's tasks does, round after round. Every result is checked against NumPy."""
 
+import functools
+import itertools
 import random
 import time
 from collections import Counter
@@ -26,6 +28,8 @@ ROUNDS = {
     "large": 0.5,
     "rebuild": 0.3,
 }
+_NAMES, _CUMULATIVE = list(ROUNDS), list(itertools.accumulate(ROUNDS.values()))
+_COUNTING = np.arange(LARGE, dtype="u4")
 
 # The order of launches shows in the result, so a swap is caught as surely as a loss.
 SOURCES = {
@@ -50,10 +54,21 @@ def build(gpu, factor):
     return program["mix_in" if gpu.backend == "opencl" else "main"]
 
 
-def mix_in(x, y, salt, factor=31):
-    y *= factor
-    y += x
-    y += salt
+@functools.lru_cache(1024)
+def fold(salts, factor):
+    """Launches with these salts in turn come to `y * scale + x * times + offset`."""
+    scale, times, offset = 1, 0, 0
+    for salt in salts:
+        scale, times, offset = scale * factor, times * factor + 1, offset * factor + salt
+    return np.uint32(scale % 2**32), times % 2**32, offset % 2**32
+
+
+def mix_in(x, y, salts, first=0, factor=31):
+    """The model of launches with `first` plus each salt, in one step so that it is cheap."""
+    scale, times, offset = fold(salts, factor)
+    y *= scale
+    y += x * times
+    y += (first * times + offset) % 2**32
 
 
 class Shared:
@@ -88,7 +103,7 @@ class Worker:
         self.count["transfers"] += 2
 
     async def round(self):
-        (self.doing,) = self.random.choices(list(ROUNDS), list(ROUNDS.values()))
+        (self.doing,) = self.random.choices(_NAMES, cum_weights=_CUMULATIVE)
         await getattr(self, self.doing)()
         await self.check(self.y, self.host_y)
         self.last_round = time.monotonic()
@@ -123,7 +138,7 @@ class Worker:
         x, y = await self.gpu.array(data), await self.gpu.zeros(size, "u4")
         for salt in range(4):
             self.kernel(size, x, y, salt)
-            mix_in(data, expected, salt)
+        mix_in(data, expected, range(4))
         del x
         self.count.update(launches=4, fills=1, transfers=1)
         await self.check(y, expected)
@@ -136,8 +151,7 @@ class Worker:
         salt = self.random.randrange(2)
         for _ in range(2):
             self.graph.replay(salt=salt)
-        for _ in range(8):
-            mix_in(self.host_x, self.host_y, salt)
+        mix_in(self.host_x, self.host_y, (salt,) * 8)
         self.count["replays"] += 2
 
     async def withdraw(self):
@@ -161,12 +175,10 @@ class Worker:
                 await self.y.read(out=out)
                 self.count["transfers"] += 1
         left = out.copy()
-        for salt, task in enumerate(launched):
-            if task.status == "withdrawn":
-                self.shared.events["withdrawals"] += 1
-            else:
-                mix_in(self.host_x, self.host_y, salt)
-                self.count["launches"] += 1
+        kept = tuple(salt for salt, task in enumerate(launched) if task.status != "withdrawn")
+        mix_in(self.host_x, self.host_y, kept)
+        self.count["launches"] += len(kept)
+        self.shared.events["withdrawals"] += len(launched) - len(kept)
         self.shared.events["timeouts"] += scope.cancelled_caught
         await self.check(self.y, self.host_y)
         self.compare(out, left if scope.cancelled_caught else self.host_y)
@@ -191,22 +203,18 @@ class Worker:
             self.shared.next_cold_build = time.monotonic() + COLD_BUILD_SECONDS
             factor = self.random.getrandbits(30) | 1
         build(self.gpu, factor)(SIZE, self.x, self.y, 5)
-        mix_in(self.host_x, self.host_y, 5, factor)
+        mix_in(self.host_x, self.host_y, (5,), factor=factor)
         self.count.update(builds=1, launches=1)
 
     def launch(self, count):
         first, kernel, x, y = self.random.getrandbits(31), self.kernel, self.x, self.y
-        # They fold into one step of the model, which would otherwise cost more than they do.
-        factor, times, salts = 1, 0, 0
         for salt in range(first, first + count):
             kernel(SIZE, x, y, salt)
-            factor, times, salts = factor * 31, times * 31 + 1, salts * 31 + salt
-        factor, times, salts = (np.uint32(n % 2**32) for n in (factor, times, salts))
-        mix_in(self.host_x * times, self.host_y, salts, factor)
+        mix_in(self.host_x, self.host_y, range(count), first)
         self.count["launches"] += count
 
     def data(self, size):
-        return np.arange(size, dtype="u4") * np.uint32(self.random.getrandbits(32) | 1)
+        return _COUNTING[:size] * np.uint32(self.random.getrandbits(32) | 1)
 
     async def check(self, buffer, expected):
         self.compare(await buffer.read(), expected)
@@ -214,6 +222,9 @@ class Worker:
 
     def compare(self, got, expected):
         self.shared.events["checks"] += 1
+        # NumPy takes ten times as long to compare small arrays.
+        if got.shape == expected.shape == (SIZE,) and got.tobytes() == expected.tobytes():
+            return
         if not np.array_equal(got, expected):
             wrong = np.flatnonzero(got != expected)
             raise WrongValueError(

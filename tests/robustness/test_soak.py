@@ -31,6 +31,16 @@ def test_a_short_soak(tmp_path):
     assert status == bool(result["problems"])
 
 
+def test_processes_share_the_operations(tmp_path):
+    device = next(iter(SELECTORS.values()))
+    options = ["--operations=4000", "--tasks=4", "--processes=2"]
+    status, result = run_soak(tmp_path, "--device", device, *options)
+    assert result["devices"][0]["operations"] >= 4000
+    assert len(result["samples"]) == 2
+    assert all("too few" in problem or "rose" in problem for problem in result["problems"])
+    assert status == bool(result["problems"])
+
+
 def test_the_watchdog_ends_a_run_that_stands_still(tmp_path):
     device = next(iter(SELECTORS.values()))
     status, result = run_soak(tmp_path, "--device", device, "--tasks=1", "--hang-seconds=0")
