@@ -1,5 +1,18 @@
 """Awaitable GPU work on OpenCL and Vulkan, for asyncio, uvloop and trio."""
 
+from aiogpu._api.blocking import blocking
+from aiogpu._api.buffer import Buffer
+from aiogpu._api.device import Device
+from aiogpu._api.graph import Graph
+from aiogpu._api.kernel import Kernel
+from aiogpu._api.opening import devices, open
+from aiogpu._api.program import Module, Program
+from aiogpu._api.statistics import Statistics
+from aiogpu._api.stream import Gate, Stream
+from aiogpu._api.task import Task
+from aiogpu._api.trace import Trace
+from aiogpu._arguments.geometry import Groups, Local
+from aiogpu._arguments.slots import Slot
 from aiogpu._backends.info import DeviceInfo, Limits
 from aiogpu._errors import (
     ArgumentError,
@@ -16,17 +29,6 @@ from aiogpu._errors import (
     UnsupportedError,
     WithdrawnError,
 )
-from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.calls import Slot
-from aiogpu._runtime.device import Device, Statistics
-from aiogpu._runtime.geometry import Groups, Local
-from aiogpu._runtime.graph import Graph
-from aiogpu._runtime.kernel import Kernel
-from aiogpu._runtime.opening import devices, open
-from aiogpu._runtime.program import Module, Program
-from aiogpu._runtime.stream import Gate, Stream
-from aiogpu._runtime.task import Task
-from aiogpu._runtime.trace import Trace
 from aiogpu._serving.batcher import Batcher
 from aiogpu._serving.order import in_order
 from aiogpu._serving.pipeline import pipeline
@@ -64,6 +66,7 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "WithdrawnError",
+    "blocking",
     "devices",
     "in_order",
     "open",

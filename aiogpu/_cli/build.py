@@ -9,13 +9,13 @@ from pathlib import Path
 import anyio
 from rich import progress
 
+from aiogpu._api import opening
+from aiogpu._api.device import Device
+from aiogpu._api.program import Program
 from aiogpu._backends.registry import LANGUAGES, descriptor_for_language
 from aiogpu._cli import cache, output
 from aiogpu._errors import ArgumentError, Error
 from aiogpu._languages.text import SPIRV_MAGIC, decode, guess_language
-from aiogpu._runtime import opening
-from aiogpu._runtime.device import Device
-from aiogpu._runtime.program import Program
 
 _ENOUGH_TO_GUESS = 1 << 20
 
@@ -126,7 +126,7 @@ def _report(path: Path, gpu: Device, program: Program, error: Error | None) -> b
         how = "cached" if program.cached else "built"
         output.line((str(path), "bold"), f": {kernels} {how} for {where}")
     for name in sorted(program.kernels):
-        signature = program._build.plan_of(name).signature
+        signature = program._build.loaded[name][0].signature
         local = f"  local size {signature.local_size}" if signature.local_size else ""
         output.line(f"  {signature}", (local, "dim"))
         if signature.unsupported:

@@ -10,12 +10,12 @@ from typing import Any
 import anyio
 import numpy as np
 
+from aiogpu._api import opening
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo, Limits
 from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.records import pack_target, unpack_target
 from aiogpu._errors import DeviceNotFoundError, Error
-from aiogpu._runtime import opening
 
 Report = Callable[..., None]
 

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from aiogpu._api.device import Device
+from aiogpu._api.opening import open_devices
+from aiogpu._api.program import Program
 from aiogpu._backends.registry import BACKENDS, LANGUAGES
 from aiogpu._errors import BuildError
 from aiogpu._log import logger
-from aiogpu._runtime.device import Device
-from aiogpu._runtime.opening import open_devices
-from aiogpu._runtime.program import Program
 
 _CALL = "get_ipython().run_cell_magic('aiogpu', "
 _UNNAMED = "<source>"

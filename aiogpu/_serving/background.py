@@ -14,7 +14,7 @@ import anyio
 
 from aiogpu._errors import Error
 from aiogpu._log import logger
-from aiogpu._runtime.loop import Callbacks, Loop, call_all
+from aiogpu._loops.loops import Callbacks, Loop, call_all
 
 _alive: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly
 

@@ -10,9 +10,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio.lowlevel
 
+from aiogpu._api.buffer import Buffer
 from aiogpu._errors import ArgumentError, ClosedError, Error, OverloadedError
-from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.loop import Callbacks, Loop, call_all, current_loop
+from aiogpu._loops.loops import Callbacks, EventLoop, call_all, event_loop
 from aiogpu._serving.background import Background, deliverable, log_unseen
 from aiogpu._serving.checks import check_count, check_function, check_wait
 
@@ -85,12 +85,13 @@ class Batcher(Generic[Item, Result]):
         self._pending = 0
         self._batches: set[_Batch] = set()
         self._starting: _Batch | None = None  # has a task, but has not taken its items yet
-        self._loop: Loop | None = None
+        self._loop: EventLoop | None = None
         self._timer_set = False
         self._closed = False
         self._idle: Callbacks = {}
 
     async def __call__(self, item: Item) -> Result:
+        event_loop("a batcher")
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._closed:
             raise ClosedError("this batcher is closed; make a new one")
@@ -155,12 +156,12 @@ class Batcher(Generic[Item, Result]):
         state = ", closed" if self._closed else ""
         return f"<aiogpu.Batcher {self._pending} pending, {len(self._batches)} running{state}>"
 
-    def _own_loop(self) -> Loop:
+    def _own_loop(self) -> EventLoop:
         loop = self._loop
         if loop is None or loop.running() is not loop.token:
             if self._batches or self._pending:
                 raise Error("this batcher is busy on another event loop; make one for each loop")
-            loop = self._loop = current_loop()
+            loop = self._loop = event_loop("a batcher")
             self._timer_set = False
         return loop
 

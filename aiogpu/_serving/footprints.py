@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
 
+from aiogpu._core.core import NEEDS, SPOILS, ByteSet, Memory, Op
 from aiogpu._log import logger
-from aiogpu._scheduling.ranges import Memory, Ranges, Span
-from aiogpu._scheduling.work import Op
 
-# Memory serves one buffer after another, so it is known by its generation too.
-_Users = dict[tuple[Memory, int], dict[int, Ranges]]
+_Users = dict[Memory, dict[int, ByteSet]]
 _NOTES_KEPT = 256
 
 
@@ -28,9 +25,9 @@ class Footprints:
         self._kept = _NOTES_KEPT + 8 * depth
         self._readers: _Users = {}
         self._writers: _Users = {}
-        self._entries: defaultdict[int, list[tuple[_Users, tuple[Memory, int]]]] = defaultdict(list)
+        self._entries: defaultdict[int, list[tuple[_Users, Memory]]] = defaultdict(list)
         self._sharing = False  # some two items that can run together have met
-        self._notes: deque[tuple[int, Op, dict[Memory, int]]] = deque()
+        self._notes: deque[tuple[int, Op]] = deque()
         self._newest = 0  # the latest item to have queued work
         self._entered = 0  # the latest whose notes have been read
         self._retired = -1
@@ -41,7 +38,7 @@ class Footprints:
         notes = self._notes
         if notes and notes[-1][1] is op and notes[-1][0] == item:
             return
-        notes.append((item, op, {memory: memory.generation for memory in op.memories}))
+        notes.append((item, op))
         if item >= self._newest:
             self._newest = item
         elif not self._warned:
@@ -71,35 +68,34 @@ class Footprints:
 
     def _read_notes(self, leave: int) -> None:
         while len(self._notes) > leave:
-            item, op, generations = self._notes[0]
-            if op.kind == "launch" and op.step is None and op.memories and item > self._retired:
+            item, op = self._notes[0]
+            if op.is_guess and item > self._retired:
                 return  # its kernel is building, so what it writes is only a guess
             self._notes.popleft()
             if item > self._retired - self._depth:
-                self._enter(item, op, op.inputs, generations, False)
-                self._enter(item, op, op.spoils, generations, True)
+                self._enter(item, op, False)
+                self._enter(item, op, True)
         self._overtaken = False
 
-    def _enter(
-        self, item: int, op: Op, spans: Iterable[Span], generations: dict[Memory, int], writes: bool
-    ) -> None:
+    def _enter(self, item: int, op: Op, writes: bool) -> None:
         own = self._writers if writes else self._readers
         rivals: tuple[_Users, ...]
         rivals = (self._writers, self._readers) if writes else (self._writers,)
         self._entered = max(self._entered, item)
         if self._sharing and (item == self._entered or self._warned):
             rivals = ()  # there is nothing to learn
-        for span in spans:
-            key = span.memory, generations.get(span.memory, 0)
+        for key, start, end, flags in op.uses():
+            if not flags & (SPOILS if writes else NEEDS):
+                continue
             for users in rivals:
                 for other, ranges in users.get(key, {}).items():
-                    if other != item and ranges.meets(span):
+                    if other != item and ranges.meets(start, end):
                         self._met(item, other, op)
             items = own.setdefault(key, {})
             if item not in items:
-                items[item] = Ranges()
+                items[item] = ByteSet()
                 self._entries[item].append((own, key))
-            items[item].add(span)
+            items[item].add(start, end)
 
     def _met(self, item: int, other: int, op: Op) -> None:
         self._sharing |= abs(item - other) < self._depth

@@ -22,10 +22,9 @@ from contextlib import (
 import anyio.lowlevel
 import numpy as np
 
-from aiogpu._runtime import stage
-from aiogpu._runtime.loop import Callbacks, Loop, call_all
-from aiogpu._scheduling.ranges import Memory
-from aiogpu._scheduling.work import Op
+from aiogpu._core.core import Memory, Op
+from aiogpu._loops import stage
+from aiogpu._loops.loops import Callbacks, Loop, call_all
 from aiogpu._serving.block import Block
 from aiogpu._serving.footprints import Footprints
 from aiogpu._serving.outputs import Outputs
@@ -55,7 +54,7 @@ async def _in_order() -> AsyncIterator[None]:
 
 
 class Place:
-    """An item's place among those whose stages have not returned. It is the runtime's `Stage`."""
+    """An item's place among those whose stages have not returned. It is a `Stage`."""
 
     def __init__(
         self,
@@ -98,7 +97,7 @@ class Place:
         self._begun = True
         call_all(self._changed)
 
-    async def before_write(self, memory: Memory) -> None:
+    async def before_write(self, memory: Memory | None) -> None:
         if self.before is not None and memory in self.before._used:
             await self._follow()
 
@@ -152,12 +151,12 @@ class Place:
     def queues(self, op: Op, fresh: bool = False) -> None:
         if self._outer is not None:
             self._outer.queues(op, fresh)
-        if self.ended:
-            return
+        if self.ended or self._loop.running() is not self._loop.token:
+            return  # a stage's helper thread can't be kept in order
         footprints = self._footprints
         footprints.note(self._number, op)
         if not self._through:
-            self._used.update(op.memories)
+            self._used.update([use[0] for use in op.uses()])
         if not fresh and op.kind != "upload":
             self._launched |= op.kind != "fill"
             if self._opening < footprints.shortest_opening:

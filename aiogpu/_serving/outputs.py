@@ -5,29 +5,29 @@ from collections import defaultdict
 
 import numpy as np
 
-from aiogpu._runtime.loop import Callbacks, call_all
-from aiogpu._scheduling.ranges import FILLED, Memory, Ranges, Span
+from aiogpu._core.core import ByteSet
+from aiogpu._loops.loops import Callbacks, call_all
 
-_HOST = Memory(0, FILLED)
+Span = tuple[int, int]  # of addresses
 
 
 class _Claims:
     def __init__(self) -> None:
-        self._all = Ranges()
+        self._all = ByteSet()
         # An address may serve one array after another, so a claim lapses with its array.
         self._spans: list[tuple[weakref.ref[np.ndarray], Span]] = []
 
     def add(self, out: np.ndarray, span: Span) -> None:
         while isinstance(out.base, np.ndarray):
             out = out.base
-        self._all.add(span)
+        self._all.add(*span)
         self._spans.append((weakref.ref(out), span))
 
     def meet(self, span: Span) -> bool:
-        if not self._all.meets(span):
+        if not self._all.meets(*span):
             return False
         self._spans = [each for each in self._spans if each[0]() is not None]
-        return any(other.overlaps(span) for _, other in self._spans)
+        return any(start < span[1] and span[0] < end for _, (start, end) in self._spans)
 
 
 class Outputs:
@@ -54,4 +54,4 @@ class Outputs:
 def _extent(array: np.ndarray) -> Span:
     reach = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
     start = array.ctypes.data + sum(step for step in reach if step < 0)
-    return Span(_HOST, start, start + sum(map(abs, reach)) + array.itemsize)
+    return start, start + sum(map(abs, reach)) + array.itemsize

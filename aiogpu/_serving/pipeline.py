@@ -10,17 +10,17 @@ from collections.abc import (
     Callable,
     Iterable,
 )
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from aiogpu._errors import ArgumentError, ClosedError
-from aiogpu._runtime.loop import Callbacks, call_all, current_loop
-from aiogpu._runtime.opening import open_devices
-from aiogpu._runtime.stage import current as current_stage
+from aiogpu._api.opening import open_devices
+from aiogpu._errors import ArgumentError, ClosedError, DeviceLostError
+from aiogpu._loops.loops import Callbacks, call_all, event_loop
+from aiogpu._loops.stage import current as current_stage
 from aiogpu._serving.background import Background, log_unseen
 from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_count, check_function
@@ -90,7 +90,7 @@ class _Results(Generic[Item, Result]):
         depth: int,
         drops: bool,
     ) -> None:
-        self._loop = loop = current_loop()
+        self._loop = loop = event_loop("a pipeline")
         self._context = copy_context()
         self._stage = stage
         self._depth = depth
@@ -177,8 +177,9 @@ class _Results(Generic[Item, Result]):
         async with AsyncExitStack() as streams:
             # Any device may be the one that the stage uses, and an unused stream costs little.
             for gpu in open_devices():
-                priority = gpu._engine.lane("a stage").priority
-                await streams.enter_async_context(gpu.stream(priority))
+                with suppress(ClosedError, DeviceLostError):  # by another thread, just now
+                    priority = gpu._engine.stream("a stage").priority
+                    await streams.enter_async_context(gpu.stream(priority))
             call = self._stage(item)
             if not inspect.isawaitable(call):
                 raise ArgumentError("a pipeline's `stage` must be an async function")

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 import anyio
 import anyio.lowlevel
 
+from aiogpu._api import opening
+from aiogpu._api.device import Device
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._errors import ArgumentError, ClosedError, DeviceLostError
+from aiogpu._errors import ArgumentError, ClosedError, DeviceLostError, Error
 from aiogpu._log import logger
-from aiogpu._runtime import opening
-from aiogpu._runtime.device import Device
-from aiogpu._runtime.loop import Callbacks, call_all, current_loop
+from aiogpu._loops.loops import Callbacks, call_all, event_loop
 from aiogpu._serving.background import Background, log_unseen
 from aiogpu._serving.block import Block
 from aiogpu._serving.checks import check_function
@@ -52,7 +52,7 @@ class Pool(Generic[State]):
 
     def __init__(self, setup: Callable[[Device], Awaitable[State]]) -> None:
         self._setup = setup
-        self._loop = current_loop()
+        self._loop = event_loop("a pool")
         self._working: list[_Member[State]] = []
         self._lost: list[_Member[State]] = []  # not closed yet
         self._tasks: set[Background] = set()
@@ -89,6 +89,8 @@ class Pool(Generic[State]):
                 call_all(self._changed)
 
     async def _choose(self) -> _Member[State]:
+        if event_loop("a pool").token is not self._loop.token:
+            raise Error("this pool belongs to the event loop that opened it; open one on each")
         await anyio.lowlevel.checkpoint()
         while not self._closed:
             self._replace_lost()

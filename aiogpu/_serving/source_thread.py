@@ -6,7 +6,7 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
-from aiogpu._runtime.loop import Callbacks, Loop, call_all
+from aiogpu._loops.loops import Callbacks, Loop, call_all
 from aiogpu._serving.background import log_unseen
 
 

@@ -19,7 +19,7 @@ _MOST = 2  # idle contexts for each device, as each holds some of its memory
 @contextlib.contextmanager
 def kept_contexts() -> Iterator[None]:
     """Acts on the devices that are opened inside the block. No two share a context at a time."""
-    with contextlib.closing(_Keeper()) as keeper, wrapped(keeper.wrap):
+    with contextlib.closing(_Keeper()) as keeper, wrapped(keeper.wrap, player=False):
         yield
 
 

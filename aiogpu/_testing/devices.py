@@ -1,16 +1,15 @@
-"""Steers an open device and reads its state. Call these on its event loop."""
+"""Steers an open device and reads its state."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from unittest.mock import patch
 
+from aiogpu._api.device import Device
+from aiogpu._core.core import SMALL_TRANSFER, STAGING_BYTES, lock
+from aiogpu._engine.ring import PIECE
 from aiogpu._errors import DeviceLostError
-from aiogpu._runtime.device import Device
-from aiogpu._runtime.driver import STAGING_BYTES
-from aiogpu._runtime.jobs import PIECE
-from aiogpu._runtime.loop import Callbacks, call_all
-from aiogpu._runtime.staging import SMALL
+from aiogpu._loops.loops import Callbacks, call_all, current_loop
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,29 @@ class Activity:
 
 def sizes(gpu: Device) -> Sizes:
     """Where the device changes its ways, so that a test can go past each."""
-    return Sizes(gpu._engine.backend.window, SMALL, STAGING_BYTES, PIECE)
+    return Sizes(gpu._engine.backend.window, SMALL_TRANSFER, STAGING_BYTES, PIECE)
 
 
 def activity(gpu: Device) -> Activity:
     """What `statistics` leaves out. Asking wakes nothing."""
     engine = gpu._engine
     return Activity(
-        asleep=not engine._scheduled,
-        tracing=bool(engine.completion.observers),
+        asleep=not engine.core.turns and not engine.pump.chores,
+        tracing=bool(engine.core.observers),
         building=bool(engine.building),
-        waiting_for_memory=bool(engine.pool._returned),
+        waiting_for_memory=bool(engine.memory.line or engine.memory.returned),
     )
 
 
 @contextlib.contextmanager
 def hold_completions(gpu: Device) -> Iterator[None]:
     """Submitted launches, fills and copies stay "running" until the block is left."""
-    with patch.object(gpu._engine.backend, "poll", lambda ticket: False):
+    gpu._engine.core.retiring = False
+    try:
         yield
+    finally:
+        gpu._engine.core.retiring = True
+        poll(gpu)
 
 
 def lose(gpu: Device) -> None:
@@ -58,21 +61,26 @@ def lose(gpu: Device) -> None:
 
 
 def poll(gpu: Device) -> None:
-    """Has the driver asked soon whether running work has ended, even if a thread waits for it."""
-    gpu._engine.wake()
+    """Has the device look soon whether running work has ended."""
+    with lock:
+        gpu._engine.pump.wake()
 
 
 def trim(gpu: Device) -> None:
     """Gives up the pooled memory, pinned too, so that the next buffer needs an allocation."""
-    gpu._engine.pool.trim(0)
-    gpu._engine.pinned.trim(0)
+    with lock:
+        gpu._engine.core.collect()
+        gpu._engine.memory.trim(0)
+        gpu._engine.pinned.trim(0)
 
 
 async def releases_done(gpu: Device) -> None:
     """Returns once the driver has been given every release that is due for dropped objects."""
     engine = gpu._engine
-    if engine.stopped is None:
-        engine.collect()
-    done: Callbacks = {}
-    engine.driver.releaser.run(lambda: engine.loop.from_thread(call_all, done))
-    await engine.loop.wait(done)
+    done = threading.Event()
+    callbacks: Callbacks = {}
+    with lock:
+        engine.pump.run_now()
+    engine.driver.releaser.run(done.set)
+    engine.driver.releaser.run(lambda: call_all(callbacks))
+    await current_loop().wait(callbacks, done.is_set)

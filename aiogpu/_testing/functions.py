@@ -10,11 +10,13 @@ Function = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def wrapped(wrap: Callable[[str, Function], Function]) -> Iterator[None]:
-    """Devices that are opened inside the block call `wrap(name, function)` for `function`."""
+def wrapped(wrap: Callable[[str, Function], Function], player: bool = True) -> Iterator[None]:
+    """Devices that are opened inside the block call `wrap(name, function)` for `function`.
+
+    Their `player` does so too, through a table of callbacks, whose arguments are all ints.
+    """
     # Not at the top, as that would load a driver for everything that imports this package.
     from aiogpu._backends.opencl import api as opencl
-    from aiogpu._backends.opencl.command_buffers import Extension
     from aiogpu._backends.vulkan import api as vulkan
     from aiogpu._backends.vulkan import context
 
@@ -22,21 +24,32 @@ def wrapped(wrap: Callable[[str, Function], Function]) -> Iterator[None]:
     claim = f"claimed by {id(wrap)}"
 
     def intercept(table: Any) -> Iterator[Any]:
-        initialise, find = table.__init__, table._resolve
+        initialise, find, locate = table.__init__, table._resolve, table.address_of
 
         def claiming(self: Any, *arguments: Any, **named: Any) -> None:
-            vars(self)[claim] = wrap
+            vars(self)[claim] = []  # the callbacks that its player was given
             initialise(self, *arguments, **named)
 
         def finding(self: Any, name: str) -> Function:
             function: Function = find(self, name)
             return wrap(name, function) if claim in vars(self) else function
 
+        def locating(self: Any, name: str, count: int) -> int:
+            address: int = locate(self, name, count)
+            if claim not in vars(self) or not player:
+                return address
+            result = ctypes.c_size_t if name.startswith("clCreate") else ctypes.c_int32
+            prototype = ctypes.CFUNCTYPE(result, *[ctypes.c_size_t] * count)
+            function = wrap(name, prototype(address))
+            vars(self)[claim].append(prototype(lambda *arguments: function(*arguments) or 0))
+            return number(ctypes.cast(vars(self)[claim][-1], ctypes.c_void_p))
+
+        yield patch.object(table, "address_of", locating)
         yield patch.object(table, "__init__", claiming)
         yield patch.object(table, "_resolve", finding)
 
     with contextlib.ExitStack() as stack:
-        for table in (opencl.Functions, vulkan.Functions, Extension):
+        for table in (opencl.Functions, vulkan.Functions):
             for change in intercept(table):
                 stack.enter_context(change)
         stack.enter_context(patch.object(context, "lib", _Loader(vars(context)["lib"], wrap)))
@@ -52,6 +65,13 @@ def number(handle: Any) -> int:
     from aiogpu._backends.vulkan import api as vulkan
 
     return vulkan.number(handle)
+
+
+def target_of(pointer: Any) -> ctypes.c_int32:
+    """The int that an argument points to."""
+    target: ctypes.c_int32
+    target = ctypes.c_int32.from_address(pointer) if isinstance(pointer, int) else pointer._obj
+    return target
 
 
 class _Loader:

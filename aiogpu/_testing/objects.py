@@ -6,12 +6,11 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
-from aiogpu._runtime.buffer import Buffer
-from aiogpu._runtime.device import Device
+from aiogpu._api.buffer import Buffer
+from aiogpu._api.device import Device
 
-_THREADS = {
-    f"aiogpu-{job}" for job in ("waiter", "allocator", "uploader", "downloader", "releaser", "open")
-}
+_JOBS = ("player", "keeper", "allocator", "uploader", "downloader", "releaser", "open")
+_THREADS = {f"aiogpu-{job}" for job in _JOBS}
 
 
 def live_objects() -> Counter[str]:
@@ -37,4 +36,4 @@ def watch(gpu: Device) -> Callable[[], bool]:
 
 def memory_of(buffer: Buffer) -> object:
     """Equal for two buffers that got the same memory. It doesn't keep that from being reused."""
-    return buffer._view().block
+    return buffer._memory and buffer._memory.block

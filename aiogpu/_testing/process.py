@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from aiogpu._backends.opencl import loader
 from aiogpu._building import pool, process
-from aiogpu._runtime import interrupts
+from aiogpu._loops import interrupts
 
 
 def build_workers(*, busy: bool = False) -> list[int]:

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from typing import Any, Self
 
-from aiogpu._testing.functions import Function, number, wrapped
+from aiogpu._testing.functions import Function, number, target_of, wrapped
 
 _STATUS = {"refused": {"cl": -6, "vk": -1}, "lost": {"cl": -9999, "vk": -4}}
 _FULL = {"clCreateBuffer": -4, "vkAllocateMemory": -2}
@@ -70,8 +70,7 @@ class Tap:
         self.live: Counter[str] = Counter()  # driver objects, by kind
         self.room: int | None = None  # the bytes that may be allocated in all
         self.skipped: set[str] = set()  # functions with no result, which the driver is not given
-        self.on_loop: set[str] = set()  # what the main thread has called, but for waits that
-        self._ended: int | None = None  # can't block: on the event that it has just seen ended
+        self.on_loop: set[str] = set()  # what the main thread has called
         self.reset()
 
     def __enter__(self) -> Self:
@@ -135,8 +134,7 @@ class Tap:
             self.calls[name] += 1
             how = self._verdict(name)
             status = _STATUS[how][name[:2]] if how else self._shortage(name, arguments)
-        on_loop = threading.current_thread() is threading.main_thread()
-        if on_loop and (name != "clWaitForEvents" or number(arguments[1]._obj) != self._ended):
+        if threading.current_thread() is threading.main_thread():
             self.on_loop.add(name)
         if status:
             if how == "lost" and name in Calls.IDLE:
@@ -154,8 +152,6 @@ class Tap:
                 if name in ("clReleaseMemObject", "vkFreeMemory"):
                     self._sizes.pop(number(arguments[name == "vkFreeMemory"]), None)
         result = function(*arguments)
-        if name == "clGetEventInfo" and on_loop:
-            self._ended = None if arguments[3]._obj.value else number(arguments[0])
         with self._lock:
             if freed:
                 self.live[_KINDS.get(freed[1], freed[1])] -= 1
@@ -178,13 +174,11 @@ class Tap:
 
     def _stalled(self, name: str, arguments: Any) -> int | None:
         if name == "clGetEventInfo":
-            arguments[3]._obj.value = 1  # CL_RUNNING
+            target_of(arguments[3]).value = 1  # CL_RUNNING
             return 0
         if name == "vkGetFenceStatus":
             return 1  # VK_NOT_READY
-        if name == "vkWaitForFences":
-            return None if self._running.wait(min(arguments[4] * 1e-9, 60)) else 2  # VK_TIMEOUT
-        if name in ("clWaitForEvents", "vkDeviceWaitIdle") or (
+        if name == "vkDeviceWaitIdle" or (
             name == "clFinish" and number(arguments[0]) in self._work_queues
         ):
             self._running.wait()
@@ -204,13 +198,13 @@ class Tap:
             self.live["Mapping"] += bool(result)
         elif name == "clEnqueueUnmapMemObject":
             self.live["Mapping"] -= 1
-        elif name.startswith("clEnqueue") and not result and arguments[-1] is not None:
+        elif name.startswith("clEnqueue") and not result and arguments[-1]:
             self.live["Event"] += 1
 
 
 def _refuse(name: str, arguments: Any, status: int) -> int | None:
     if name.startswith("clCreate") or name == "clEnqueueMapBuffer":
-        arguments[-1]._obj.value = status
+        target_of(arguments[-1]).value = status
         return None
     return status
 

@@ -19,7 +19,7 @@ Fill.encode = lambda *_: os.write(2, b"last words") and os.abort()
 # It happens as soon as the loader is given the manifest `bad.json`.
 BAD_DRIVER = """
 import os
-from aiogpu._runtime import driver
+from aiogpu._engine import driver
 from aiogpu._backends import discovery
 if "bad.json" in os.environ["VK_DRIVER_FILES"]:
     {} = lambda *_: os.abort()

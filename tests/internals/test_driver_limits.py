@@ -95,7 +95,7 @@ async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(
         target = dataclasses.replace(info._target, features=info.features - {"int64", "float64"})
         return open_backend(dataclasses.replace(info, _target=target))
 
-    monkeypatch.setattr("aiogpu._runtime.driver.open_backend", narrowed)
+    monkeypatch.setattr("aiogpu._engine.driver.open_backend", narrowed)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
         cl, sizes = gpu._engine.backend.context.quick, []
         fill = cl.clEnqueueFillBuffer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiogpu._runtime.tracing.clock import Clock
+from aiogpu._tracing.clock import Clock
 from tests.conformance.core import one_loop
 from tests.kernels import kernel
 

@@ -1,8 +1,7 @@
 """OpenCL's C functions, from the loader that pyopencl uses.
 
 pyopencl's own methods keep the GIL in many calls that can block, and its destructors wait for the
-device. So the open device is driven through ctypes, which also lets each call choose: `blocking`
-functions free the GIL, and `quick` ones keep it, so that the loop never has to win it back.
+device. So an open device is set up through ctypes, and its player is given the addresses.
 """
 
 import ctypes
@@ -19,7 +18,6 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clCreateContext": (_P, _P, _U, _P, _P, _P, _P),
     "clCreateCommandQueue": (_P, _P, _P, _B, _P),
     "clCreateBuffer": (_P, _P, _B, _Z, _P, _P),
-    "clCreateSubBuffer": (_P, _P, _B, _U, _P, _P),
     "clCreateProgramWithSource": (_P, _P, _U, _P, _P, _P),
     "clCreateProgramWithBinary": (_P, _P, _U, _P, _P, _P, _P, _P),
     "clLinkProgram": (_P, _P, _U, _P, c_char_p, _U, _P, _P, _P, _P),
@@ -28,29 +26,17 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clGetExtensionFunctionAddressForPlatform": (_P, _P, c_char_p),
     "clBuildProgram": (c_int32, _P, _U, _P, c_char_p, _P, _P),
     "clGetKernelWorkGroupInfo": (c_int32, _P, _P, *_INFO),
-    "clGetEventProfilingInfo": (c_int32, _P, *_INFO),
-    "clEnqueueCopyBuffer": (c_int32, _P, _P, _P, _Z, _Z, _Z, *_EVENTS),
-    "clEnqueueFillBuffer": (c_int32, _P, _P, _P, _Z, _Z, _Z, *_EVENTS),
     "clEnqueueUnmapMemObject": (c_int32, _P, _P, _P, *_EVENTS),
-    "clEnqueueMarkerWithWaitList": (c_int32, _P, *_EVENTS),
-    "clEnqueueBarrierWithWaitList": (c_int32, _P, *_EVENTS),
-    "clWaitForEvents": (c_int32, _U, _P),
 }
-# Functions that aren't listed return a status and are given ctypes objects, which is quicker.
+# Functions that aren't listed return a status and are given ctypes objects.
 
 MEM_READ_WRITE = 1
 MEM_ALLOC_HOST_PTR = 16
 MAP_READ_WRITE = 3
-QUEUE_PROFILING_ENABLE = 2
-BUFFER_CREATE_TYPE_REGION = 0x1220
 CONTEXT_PLATFORM = 0x1084
 KERNEL_WORK_GROUP_SIZE = 0x11B0
 KERNEL_LOCAL_MEM_SIZE = 0x11B2
-EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
-PROFILING_COMMAND_START = 0x1282
-PROFILING_COMMAND_END = 0x1283
 OUT_OF_HOST_MEMORY = -6
-INVALID_OPERATION = -59
 
 
 class DriverError(Exception):
@@ -60,9 +46,15 @@ class DriverError(Exception):
 class Functions:
     """Looks functions up as they are first used."""
 
-    def __init__(self, keep_gil: bool) -> None:
-        path = loader_library()
-        self._library = ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
+    def __init__(self, platform: c_void_p | None = None) -> None:
+        self._library = ctypes.CDLL(loader_library())
+        self._platform = platform
+
+    def address_of(self, name: str, argument_count: int) -> int:
+        """For the player. The count serves those who put a wrapper in between."""
+        if name.endswith("KHR"):
+            return int(self.clGetExtensionFunctionAddressForPlatform(self._platform, name.encode()))
+        return ctypes.cast(self._library[name], c_void_p).value or 0
 
     def __getattr__(self, name: str) -> Any:
         function = self._resolve(name)

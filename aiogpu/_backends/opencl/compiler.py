@@ -187,7 +187,7 @@ class Compiler:
         device, status = c_void_p(self._device.int_ptr), c_int32()
         inputs = (c_void_p * len(objects))(*[each.int_ptr for each in objects])
         head = (self._context.int_ptr, 1, byref(device), options, len(objects), inputs)
-        handle = Functions(keep_gil=False).clLinkProgram(*head, None, None, byref(status))
+        handle = Functions().clLinkProgram(*head, None, None, byref(status))
         program = handle and self._cl._cl._Program.from_int_ptr(handle, retain=False)
         if status.value:
             raise RefusedError(self.log(program) if handle else "", status_name(status.value))

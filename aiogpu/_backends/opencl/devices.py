@@ -86,7 +86,7 @@ def _describe(cl: Any, platform: Any, device: Any, address: tuple[int, int], n: 
     if "cl_khr_device_uuid" in extensions:
         raw = ctypes.create_string_buffer(16)
         handle, size = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(16)
-        if not Functions(False).clGetDeviceInfo(handle, _DEVICE_UUID_KHR, size, raw, None):
+        if not Functions().clGetDeviceInfo(handle, _DEVICE_UUID_KHR, size, raw, None):
             identity = uuid.UUID(bytes=raw.raw)
     quirks = quirks_of(platform.name)
     target = Target(

@@ -75,7 +75,7 @@ class _SourceKeeper(Compiler):
 
 
 def load(context: Context, part: Part) -> dict[str, Kernel]:
-    made, cl = json.loads(part.binary), context.blocking
+    made, cl = json.loads(part.binary), context.api
     try:
         units = [_make(context, unit, made["link"] is None) for unit in made["units"]]
     except OSError as error:
@@ -90,7 +90,7 @@ def load(context: Context, part: Part) -> dict[str, Kernel]:
 
 
 def _make(context: Context, unit: dict[str, Any], whole: bool) -> Owned:
-    cl = context.blocking
+    cl = context.api
     with tempfile.TemporaryDirectory(prefix="aiogpu-", ignore_cleanup_errors=True) as folder:
         for name, text in unit["files"].items():
             path = Path(folder, name)

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Quirks:
-    # Its waits spin, so a waiting thread sleeps and polls instead.
-    waits_spin: bool = False
     # Once a poll has seen work end, every queue sees its writes. OpenCL promises it only of a wait.
     polls_synchronise: bool = False
-    # One lock covers all calls, and loading a program holds it until the running kernel ends.
-    one_lock: bool = False
+    # Two queues may use parts of one memory object at a time. OpenCL leaves that undefined.
+    queues_share_objects: bool = False
     # Asked for argument names, its assembler fails on a program with a kernel that has none.
     needs_an_argument: bool = False
     # It crashes unless sub-buffers that overlap are released newest first. So they are kept, in
@@ -32,14 +30,15 @@ class Quirks:
 
 _TABLE = {
     "NVIDIA": Quirks(
-        waits_spin=True,
         polls_synchronise=True,
-        one_lock=True,
+        queues_share_objects=True,
         needs_an_argument=True,
         keeps_sub_buffers=True,
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
-    "Portable Computing Language": Quirks(hides_kernels=True, cache_races=True),
+    "Portable Computing Language": Quirks(
+        queues_share_objects=True, hides_kernels=True, cache_races=True
+    ),
     "clvk": Quirks(prefers_command_buffers=True),
 }
 

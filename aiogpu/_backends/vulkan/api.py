@@ -1,16 +1,11 @@
-"""Vulkan's C functions, without the `vulkan` package's wrappers, which cost ten times the call.
+"""Vulkan's C functions through cffi, without the `vulkan` package's wrappers."""
 
-`blocking` functions go through cffi and free the GIL. `quick` ones, for the event loop, go through
-ctypes and keep it, so that the loop never has to win it back; they take ctypes objects.
-"""
-
-import ctypes
 from typing import Any
 
 from aiogpu._backends.vulkan.loader import import_vulkan
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 
-__all__ = ["NULL", "Functions", "Structs", "check", "ffi", "lib", "pointer", "vk"]
+__all__ = ["NULL", "Functions", "Structs", "check", "ffi", "lib", "number", "vk"]
 
 vk = import_vulkan()
 ffi, lib = vk._vulkan.ffi, vk._vulkan.lib
@@ -29,22 +24,26 @@ class DriverError(Exception):
 class Functions:
     """A device's functions, looked up as they are first used."""
 
-    def __init__(self, device: Any, keep_gil: bool) -> None:
+    def __init__(self, device: Any) -> None:
         self._device = device
-        self._keep_gil = keep_gil
 
     def __getattr__(self, name: str) -> Any:
         function = self._resolve(name)
         setattr(self, name, function)
         return function
 
+    def address_of(self, name: str, argument_count: int) -> int:
+        """For the player. The count serves those who put a wrapper in between."""
+        return number(self._find(name))
+
     def _resolve(self, name: str) -> Any:
+        return ffi.cast(f"PFN_{name}", self._find(name))
+
+    def _find(self, name: str) -> Any:
         address = lib.vkGetDeviceProcAddr(self._device, name.encode())
         if address == NULL:
             raise UnsupportedError(f"the Vulkan driver lacks {name}")
-        if self._keep_gil:
-            return ctypes.PYFUNCTYPE(ctypes.c_int32)(number(address))
-        return ffi.cast(f"PFN_{name}", address)
+        return address
 
 
 class Structs:
@@ -72,11 +71,6 @@ def number(handle: Any) -> int:
     return int(ffi.cast("uintptr_t", handle))
 
 
-def pointer(handle: Any) -> ctypes.c_void_p:
-    """A handle or a cffi pointer, for a `quick` function."""
-    return ctypes.c_void_p(number(handle))
-
-
 def create(function: Any, kind: str, doing: str, owner: Any, info: Any) -> Any:
     """Calls a function of the usual shape `(owner, info, allocator, out)`."""
     out = ffi.new(f"{kind} *")
@@ -98,9 +92,12 @@ def text(characters: Any) -> str:
 
 
 def check(result: int, doing: str) -> None:
+    if result < 0:
+        raise classify(result, doing)
+
+
+def classify(result: int, doing: str) -> Error:
     """The one place where a result code becomes one of our errors."""
-    if result >= 0:
-        return
     name = _NAMES.get(result, f"VkResult {result}")
     error: Error
     if result == vk.VK_ERROR_DEVICE_LOST:
@@ -115,4 +112,5 @@ def check(result: int, doing: str) -> None:
         )
     else:
         error = Error(f"the Vulkan driver failed while {doing} ({name})")
-    raise error from DriverError(name)
+    error.__cause__ = DriverError(name)
+    return error

@@ -14,10 +14,10 @@ from aiogpu._backends.vulkan.api import (
     ffi,
     lib,
     number,
-    pointer,
     vk,
 )
 from aiogpu._backends.vulkan.devices import physical_devices
+from aiogpu._core.player import WORK_QUEUE_COUNT, Allocation
 from aiogpu._errors import OutOfMemoryError
 
 _USAGE = (
@@ -32,43 +32,36 @@ _HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHE
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT  # or else reading it crawls
 
 
-class Queue:
-    def __init__(self, handle: Any, family: int) -> None:
-        self.handle = pointer(handle)
-        self.family = family
-        self.lock = threading.Lock()  # Vulkan leaves it to us to keep submits apart
-
-
-class Allocation:
+class BoundBuffer(Allocation):
     """One buffer that spans one allocation of memory."""
 
-    def __init__(self, size: int, buffer: Any) -> None:
-        self.size = size
+    def __init__(self, size: int, buffer: Any, memory: Any, address: int) -> None:
+        super().__init__(size, number(buffer), address)
         self.buffer = buffer
-        self.handle = pointer(buffer)
-        self.memory = NULL
-        self.address = 0
+        self.memory = memory
 
 
 def choose_queues(families: Any) -> list[tuple[int, int]]:
-    """The family and index of the queues for kernels, for uploads and for downloads."""
+    """The family and index of each queue: those for kernels, then for uploads and downloads."""
     flags = [family.queueFlags for family in families]
     engines = vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT
     main = next(i for i, f in enumerate(flags) if f & vk.VK_QUEUE_COMPUTE_BIT)
     # A family that can do nothing but copy is the DMA engines, which run beside kernels.
     dma = [i for i, f in enumerate(flags) if f & vk.VK_QUEUE_TRANSFER_BIT and not f & engines]
     side = dma[0] if dma else main
-    count = min(families[side].queueCount, 2 if dma else 3)
-    return [(main, 0), (side, max(count - 2, 0)), (side, count - 1)]
+    work = max(min(families[main].queueCount - (0 if dma else 2), WORK_QUEUE_COUNT), 1)
+    count = min(families[side].queueCount, 2 if dma else work + 2)
+    return [*((main, index) for index in range(work)), (side, max(count - 2, 0)), (side, count - 1)]
 
 
 class Context:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, for_work: bool = True) -> None:
+        """One that is not `for_work` only compiles, and is spared the cost of many queues."""
         self.physical = physical = physical_devices()[target.address[0]]
         self.garbage = Garbage()
         # Past this count a driver need not refuse: what it does is undefined.
         self._allocations_left = threading.Semaphore(physical.limits.maxMemoryAllocationCount)
-        places = choose_queues(physical.families)
+        places = choose_queues(physical.families)[: None if for_work else 1]
         counts = {family: index + 1 for family, index in sorted(places)}
         structs = Structs()
         queues = [
@@ -91,11 +84,8 @@ class Context:
             ppEnabledExtensionNames=structs.strings(extensions),
         )
         self.device = create(lib.vkCreateDevice, "VkDevice", "opening it", physical.handle, info)
-        self.handle = pointer(self.device)
-        self.blocking = Functions(self.device, keep_gil=False)
-        self.quick = Functions(self.device, keep_gil=True)
-        made = {place: self._queue(*place) for place in set(places)}
-        self.queue, self.upload_queue, self.download_queue = (made[place] for place in places)
+        self.api = Functions(self.device)
+        self.queues = [(family, self._queue(family, index)) for family, index in places]
         self.families = list(counts)
         self.max_push_descriptors = physical.max_push_descriptors
         self.pipelines: set[Any] = set()  # the driver objects of kernels that are still loaded
@@ -103,13 +93,13 @@ class Context:
     def create(self, kind: str, structure_type: str, **fields: Any) -> Any:
         """Makes a `VkKind` with `vkCreateKind`."""
         info = Structs().new(f"Vk{kind}CreateInfo", f"{structure_type}_CREATE_INFO", **fields)
-        function = getattr(self.blocking, f"vkCreate{kind}")
+        function = getattr(self.api, f"vkCreate{kind}")
         return create(function, f"Vk{kind}", f"creating a {kind}", self.device, info)
 
     def destroy(self, kind: str, handle: Any) -> None:
-        getattr(self.blocking, f"vkDestroy{kind}")(self.device, handle, NULL)
+        getattr(self.api, f"vkDestroy{kind}")(self.device, handle, NULL)
 
-    def allocate(self, size: int, host: bool) -> Allocation:
+    def allocate(self, size: int, host: bool) -> BoundBuffer:
         shared = len(self.families) > 1
         families = ffi.new("uint32_t[]", self.families)
         buffer = self.create(
@@ -121,44 +111,37 @@ class Context:
             queueFamilyIndexCount=len(families) if shared else 0,
             pQueueFamilyIndices=families,
         )
-        allocation = Allocation(size, buffer)
+        doing, api, memory = f"allocating {size:,} bytes", self.api, NULL
+        needs, address = ffi.new("VkMemoryRequirements *"), ffi.new("void **")
         try:
-            self._back(allocation, host)
+            api.vkGetBufferMemoryRequirements(self.device, buffer, needs)
+            memory = self._allocate_memory(needs, host, doing)
+            check(api.vkBindBufferMemory(self.device, buffer, memory, 0), doing)
+            if host:
+                check(api.vkMapMemory(self.device, memory, 0, needs.size, 0, address), doing)
         except BaseException:
-            self.free(allocation)
+            self.free(BoundBuffer(size, buffer, memory, 0))
             raise
-        return allocation
+        return BoundBuffer(size, buffer, memory, number(address[0]))
 
-    def free(self, allocation: Allocation) -> None:
+    def free(self, allocation: BoundBuffer) -> None:
         self.destroy("Buffer", allocation.buffer)
         if allocation.memory != NULL:
-            self.blocking.vkFreeMemory(self.device, allocation.memory, NULL)
+            self.api.vkFreeMemory(self.device, allocation.memory, NULL)
             self._allocations_left.release()
 
     def close(self) -> None:
         for objects in list(self.pipelines):
             objects.destroy()
-        self.blocking.vkDestroyDevice(self.device, NULL)
+        self.api.vkDestroyDevice(self.device, NULL)
 
-    def _back(self, allocation: Allocation, host: bool) -> None:
-        doing = f"allocating {allocation.size:,} bytes"
-        api, device = self.blocking, self.device
-        needs = ffi.new("VkMemoryRequirements *")
-        api.vkGetBufferMemoryRequirements(device, allocation.buffer, needs)
+    def _allocate_memory(self, needs: Any, host: bool, doing: str) -> Any:
         info = Structs().new(
             "VkMemoryAllocateInfo",
             "MEMORY_ALLOCATE_INFO",
             allocationSize=needs.size,
             memoryTypeIndex=self._memory_type(needs, host),
         )
-        allocation.memory = self._allocate_memory(info, doing)
-        check(api.vkBindBufferMemory(device, allocation.buffer, allocation.memory, 0), doing)
-        if host:
-            address = ffi.new("void **")
-            check(api.vkMapMemory(device, allocation.memory, 0, needs.size, 0, address), doing)
-            allocation.address = number(address[0])
-
-    def _allocate_memory(self, info: Any, doing: str) -> Any:
         if not self._allocations_left.acquire(blocking=False):
             most = self.physical.limits.maxMemoryAllocationCount
             raise OutOfMemoryError(
@@ -166,7 +149,7 @@ class Context:
                 "release buffers, or use fewer and larger ones"
             )
         try:
-            allocate = self.blocking.vkAllocateMemory
+            allocate = self.api.vkAllocateMemory
             return create(allocate, "VkDeviceMemory", doing, self.device, info)
         except BaseException:
             self._allocations_left.release()
@@ -186,7 +169,7 @@ class Context:
                     return index
         raise OutOfMemoryError(f"no memory of the device can hold {needs.size:,} bytes")
 
-    def _queue(self, family: int, index: int) -> Queue:
+    def _queue(self, family: int, index: int) -> int:
         handle = ffi.new("VkQueue *")
-        self.blocking.vkGetDeviceQueue(self.device, family, index, handle)
-        return Queue(handle[0], family)
+        self.api.vkGetDeviceQueue(self.device, family, index, handle)
+        return number(handle[0])

@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 from aiogpu._backends.artifacts import Part, Target
-from aiogpu._backends.vulkan.api import NULL, Structs, check, ffi, pointer, vk
+from aiogpu._backends.vulkan.api import NULL, Structs, check, ffi, number, vk
 from aiogpu._backends.vulkan.context import Context
 from aiogpu._backends.vulkan.descriptors import Descriptors
+from aiogpu._backends.vulkan.player import VulkanCode
+from aiogpu._core.player import Code
 from aiogpu._errors import BuildError, DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 from aiogpu._languages.signature import Signature
 
@@ -41,7 +43,7 @@ class Pipeline:
         self._context = context
         self._objects = Objects(context)
         self.push_size = -(-signature.push_size // 4) * 4
-        self.binds_all = not any(p.unused and p.kind != "value" for p in signature.parameters)
+        self.code: Code | None = None
 
     def __del__(self) -> None:
         self._context.garbage.add(self._objects.destroy)
@@ -49,13 +51,15 @@ class Pipeline:
     def build(self, module: Any, cache: Any, part: Part) -> None:
         context, structs = self._context, Structs()
         _check_limits(self.signature, context.physical.limits)
-        self.descriptors = Descriptors(context, self.signature, self._objects.create)
+        descriptors = Descriptors(
+            self.signature, context.max_push_descriptors, self._objects.create
+        )
         push = {"stageFlags": vk.VK_SHADER_STAGE_COMPUTE_BIT, "size": self.push_size}
         layout = self._objects.create(
             "PipelineLayout",
             "PIPELINE_LAYOUT",
-            setLayoutCount=len(self.descriptors.layouts),
-            pSetLayouts=structs.array("VkDescriptorSetLayout", self.descriptors.layouts),
+            setLayoutCount=len(descriptors.layouts),
+            pSetLayouts=structs.array("VkDescriptorSetLayout", descriptors.layouts),
             pushConstantRangeCount=1 if self.push_size else 0,
             pPushConstantRanges=structs.array("VkPushConstantRange", [push]),
         )
@@ -72,17 +76,21 @@ class Pipeline:
             layout=layout,
         )
         out = ffi.new("VkPipeline *")
-        result = context.blocking.vkCreateComputePipelines(
-            context.device, cache, 1, info, NULL, out
-        )
+        result = context.api.vkCreateComputePipelines(context.device, cache, 1, info, NULL, out)
         try:
             check(result, "compiling")
         except (OutOfMemoryError, DeviceLostError):
             raise
         except Error as error:
             raise BuildError(f"kernel {self.signature.name!r}: {error}") from error.__cause__
-        self.handle = pointer(self._objects.adopt("Pipeline", out[0]))
-        self.layout = pointer(layout)
+        self.code = VulkanCode(
+            number(self._objects.adopt("Pipeline", out[0])),
+            number(layout),
+            self.push_size,
+            descriptors.pushes,
+            [number(each) for each in descriptors.layouts],
+            descriptors.bindings,
+        )
 
 
 def load(context: Context, part: Part, keep_cache: bool) -> tuple[dict[str, Pipeline], bytes]:
@@ -111,7 +119,7 @@ def load(context: Context, part: Part, keep_cache: bool) -> tuple[dict[str, Pipe
 
 def precompile(target: Target, part: Part) -> bytes:
     """For a build worker: lets the driver compile here, and returns what makes it quick again."""
-    context = _worker_context(target)
+    context = _worker_context(target, for_work=False)
     try:
         return load(context, part, keep_cache=True)[1]
     finally:
@@ -123,7 +131,7 @@ _worker_context = functools.cache(Context)
 
 def _cache_data(context: Context, cache: Any) -> bytes:
     size = ffi.new("size_t *")
-    read = context.blocking.vkGetPipelineCacheData
+    read = context.api.vkGetPipelineCacheData
     check(read(context.device, cache, size, NULL), "saving a pipeline")
     data = ffi.new("char[]", size[0])
     check(read(context.device, cache, size, data), "saving a pipeline")

@@ -1,0 +1,209 @@
+"""Makes the table by which the core packs a kernel's arguments. The core takes plain buffers and
+numbers by itself, and asks here to have anything else converted, or refused in words."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from aiogpu._arguments import geometry, layouts, parameters, values
+from aiogpu._arguments.slots import refuse_slots
+from aiogpu._arguments.values import Misfit
+from aiogpu._arguments.views import live_on
+from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.registry import descriptor_of
+from aiogpu._backends.seam import LoadedKernel, value_places
+from aiogpu._core.core import Memory, Packer, View
+from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
+from aiogpu._languages.signature import Parameter, Type
+from aiogpu._log import logger
+
+# NumPy's names for these numbers are OpenCL's for vectors.
+_OPENCL_NAMES = {
+    "float16": "half", "int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort",
+}  # fmt: skip
+
+
+class Owner(Protocol):
+    info: DeviceInfo
+
+
+class Checks:
+    def __init__(self, engine: Owner, kernel: LoadedKernel) -> None:
+        self.signature = kernel.signature
+        self.arrange = parameters.Arranger(kernel.signature).arrange
+        self._engine = engine
+        self._kernel = kernel
+        self._limits = engine.info.limits
+        self._fitting: set[tuple[int, np.dtype[Any]]] = set()  # dtypes that have been compared
+
+    @cached_property
+    def parameters(self) -> Mapping[str, parameters.ParameterInfo]:
+        return parameters.describe(self.signature.parameters)
+
+    def make_packer(self, variables: Memory) -> Packer:
+        """`variables` stands for the program's own."""
+        signature = self.signature
+        rounds_up = descriptor_of(self._engine.info.backend).rounds_up
+        declared = () if signature.unsupported else signature.parameters
+        places, size = value_places(signature, tight=not rounds_up)
+        rules = []
+        for index, parameter in enumerate(declared):
+            kind, is_uniform = parameter.type, parameter.kind == "uniform"
+            is_number = parameter.kind == "value" and kind.kind == "scalar"
+            rules.append(
+                (
+                    parameter.kind,
+                    parameter.readonly or is_uniform,
+                    values.is_padded(kind),
+                    np.dtype(kind.dtype) if is_number else None,
+                    *places.get(index, (0, kind.size)),
+                    *self._bounds(parameter)[:2],
+                )
+            )
+        shared = variables if signature.uses_globals else None
+        return Packer(self, self._engine, self._kernel, shared, rules, size, rounds_up)
+
+    def plain_shape(self, size: Any, local: Any) -> tuple[tuple[int, ...], object, bool]:
+        """Both as tuples of ints, and whether the size counts groups."""
+        size, local = geometry.shape_of(size, local)
+        if isinstance(size, geometry.Groups):
+            return (size.x, size.y, size.z), local, True
+        return size, local, False
+
+    def local(self, index: int, arg: Any) -> int:
+        with self._blaming(index, arg):
+            if type(arg) is not geometry.Local:
+                raise Misfit(f"expects aiogpu.Local(nbytes), got {values.describe(arg)}")
+        return min(arg.nbytes, 1 << 40)
+
+    def value(self, index: int, arg: Any) -> bytes:
+        try:
+            return values.pack(arg, self.signature.parameters[index].type)
+        except (Misfit, ArgumentError):
+            with self._blaming(index, arg):
+                raise
+
+    def elements(self, index: int, view: View) -> None:
+        """Raises unless the buffer's dtype and shape suit the parameter."""
+        parameter, dtype, shape = self.signature.parameters[index], view._dtype, view._shape
+        wanted = parameter.type
+        if (index, dtype) in self._fitting and not values.is_padded(wanted):
+            return
+        with self._blaming(index, view):
+            if (index, dtype) not in self._fitting:
+                kind = _check_dtype(parameter, dtype)
+                if dtype.kind in "Vc" or wanted.kind == "struct":
+                    self._warn_of_casts(parameter, dtype, kind)
+                self._fitting.add((index, dtype))
+            row = math.prod(shape[1:]) * dtype.itemsize
+            unit = row if len(shape) > 1 or wanted.dtype else view._end - view._start
+            if values.is_padded(wanted) and unit % wanted.size:
+                raise Misfit(
+                    f"expects {wanted.name} padded to {wanted.size} bytes each, got {dtype} of "
+                    f"shape {shape}; pad the last axis"
+                )
+
+    def refuse_launch(self) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.signature.name} can't be launched: {self.signature.unsupported}. "
+            "Pass the data in plain buffers"
+        )
+
+    def refuse_size(self, problem: str, size: Any, local: Any, groups: object) -> NoReturn:
+        why = geometry.explain(problem, size, local, groups, self._kernel, self._limits)
+        raise ArgumentError(f"{self.signature.name}: {why}")
+
+    def refuse(self, problem: str, index: int, arg: Any) -> NoReturn:
+        if problem == "local_memory":
+            raise ArgumentError(
+                f"{self.signature.name} would use {arg + self._kernel.local_memory:,} bytes of "
+                "local memory, over this device's max_local_memory of "
+                f"{self._limits.max_local_memory:,}"
+            )
+        with self._blaming(index, arg):
+            raise Misfit(self._misfit(problem, self.signature.parameters[index], arg))
+
+    def _misfit(self, problem: str, parameter: Parameter, arg: Any) -> str:
+        wanted = parameter.type
+        if not isinstance(arg, View):
+            cure = "; upload it with `await gpu.array(...)`" if isinstance(arg, np.ndarray) else ""
+            if inspect.iscoroutine(arg):
+                cure = "; `await` it first"
+            return f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}"
+        live_on(self._engine, arg)
+        if problem == "alignment":
+            return (
+                f"starts at byte {arg._start} of its buffer, off this device's alignment of "
+                f"{self._limits.alignment}; slice at a multiple of it, or pass an offset as a value"
+            )
+        size, (least, most, limit) = arg._end - arg._start, self._bounds(parameter)
+        if size > most:
+            return (
+                f"has {size:,} bytes, over this device's {limit} of {most:,}; "
+                "pass a slice at a time"
+            )
+        return f"has {size} bytes, but {wanted.name} needs {least}"
+
+    def _bounds(self, parameter: Parameter) -> tuple[int, int, str]:
+        """The least and the most bytes of a buffer, and the name of that limit."""
+        if parameter.kind == "uniform":
+            return _extent(parameter), self._limits.max_uniform_size, "max_uniform_size"
+        return min(parameter.min_size, 1 << 62), self._limits.max_binding_size, "max_binding_size"
+
+    @contextlib.contextmanager
+    def _blaming(self, index: int, arg: Any) -> Iterator[None]:
+        where = f"{self.signature.name}: argument {self.signature.parameters[index].name!r}"
+        refuse_slots([arg])
+        try:
+            yield
+        except Misfit as misfit:
+            raise ArgumentError(f"{where} {misfit}") from None
+        except (ArgumentError, ClosedError) as error:
+            raise type(error)(f"{where}: {error}") from None
+
+    def _warn_of_casts(self, parameter: Parameter, dtype: np.dtype[Any], kind: Type) -> None:
+        # Not refused, as kernels do keep floats in integers, for the sake of atomics.
+        if member := layouts.reinterpreted(dtype, kind):
+            logger().warning(
+                "a record's member is read as another kind of number",
+                kernel=self.signature.name,
+                argument=parameter.name,
+                member=member,
+                cure=f"make the array with kernel.parameters[{parameter.name!r}].dtype, or pass "
+                "`buffer.view('u1')` if the same bits are meant",
+            )
+
+
+def _check_dtype(parameter: Parameter, dtype: np.dtype[Any]) -> Type:
+    """The first of its declared types that a buffer of this dtype can stand for."""
+    wanted = parameter.type
+    for kind in (wanted, *parameter.aliases):
+        whole_block = parameter.whole_block and kind is wanted
+        if values.holds(dtype, kind) and not layouts.mismatch(dtype, kind, whole_block):
+            return kind
+    if values.holds(dtype, wanted):
+        why = layouts.mismatch(dtype, wanted, parameter.whole_block)
+        raise Misfit(
+            f"expects a buffer of {wanted.name}, but {why}. Make the array with "
+            f"kernel.parameters[{parameter.name!r}].dtype, which is "
+            f"np.{layouts.dtype_of(parameter)!r}"
+        )
+    expected, got = wanted.name, str(dtype)
+    if wanted.element is not None and expected in _OPENCL_NAMES:
+        expected += f" (a vector of {wanted.count} {wanted.element.name}s)"
+        if got in _OPENCL_NAMES:
+            got += f" (NumPy's name for {_OPENCL_NAMES[got]})"
+    raise Misfit(
+        f"expects a buffer of {expected}, got one of {got}; convert the data to "
+        f"{values.dtype_for(wanted)}, or use `buffer.view(dtype)` to pass the same bytes"
+    )
+
+
+def _extent(parameter: Parameter) -> int:
+    members = parameter.type.members
+    return max((member.offset + member.type.size for member in members), default=0)

@@ -1,0 +1,78 @@
+"""The size of a launch, and what may be wrong with it."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from aiogpu._backends.info import Limits
+from aiogpu._backends.seam import LoadedKernel
+from aiogpu._errors import ArgumentError
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """A launch size that counts work-groups, not work-items."""
+
+    x: int
+    y: int = 1
+    z: int = 1
+
+    def __post_init__(self) -> None:
+        for name, size in zip("xyz", _sizes((self.x, self.y, self.z), "Groups"), strict=True):
+            object.__setattr__(self, name, size)
+
+
+@dataclass(frozen=True, slots=True)
+class Local:
+    """Stands for an OpenCL `local` pointer: this many bytes for each work-group."""
+
+    nbytes: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.nbytes, tuple | list) or not _sizes(self.nbytes, "Local")[0]:
+            raise ArgumentError(f"Local takes a positive number of bytes, not {self.nbytes!r}")
+        object.__setattr__(self, "nbytes", operator.index(self.nbytes))
+
+
+Size = int | tuple[int, ...] | Groups
+
+
+def shape_of(size: Any, local: Any) -> tuple[tuple[int, ...] | Groups, tuple[int, ...] | None]:
+    """A launch's `size` and `local` in one hashable form."""
+    return (
+        size if type(size) is Groups else _sizes(size, "the launch size, which comes first,"),
+        None if local is None else _sizes(local, "`local`"),
+    )
+
+
+def explain(
+    problem: str, size: Any, local: Any, groups: object, kernel: LoadedKernel, limits: Limits
+) -> str:
+    """Words what the core has found wrong with a launch's size."""
+    size, given = shape_of(size, local)
+    fixed = kernel.signature.local_size
+    local = (*given, 1, 1)[:3] if given else fixed
+    return {
+        "fixed": f"its source fixes the local size at {fixed}; drop `local`",
+        "zero": "a local size can't be 0",
+        "max_local_size": f"the local size {local} is over this device's max_local_size of "
+        f"{limits.max_local_size}; use a smaller one",
+        "max_local_items": f"the local size {local} is over the {kernel.max_local_items} "
+        "work-items that this device allows in a group of this kernel; use a smaller one",
+        "no_local": "Groups needs the size of a group; pass `local=`",
+        "undivided": f"the local size {given or local} doesn't divide the size {size}; "
+        "round the size up and check bounds in the kernel",
+        "max_groups": f"{groups} work-groups are over this device's max_groups of "
+        f"{limits.max_groups}; use larger groups, more dimensions or several launches",
+    }[problem]
+
+
+def _sizes(value: Any, what: str) -> tuple[int, ...]:
+    given = value if isinstance(value, tuple | list) else (value,)
+    try:
+        sizes = tuple(map(operator.index, given))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or bool in map(type, given):
+        raise ArgumentError(f"{what} takes one to three ints, none negative; got {value!r:.60}")
+    return sizes

@@ -1,0 +1,174 @@
+"""Host arrays: what users pass in, and copying a range of one whatever its strides."""
+
+import math
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from aiogpu._errors import ArgumentError
+
+_MAX_RECORD = 1 << 20
+_NUMBERS = [np.dtype(code) for code in "?bBhHiIlLqQefdFD"]
+# The usual names for the usual dtypes, which need no checking.
+_PLAIN = {key: np.dtype(key) for d in _NUMBERS for key in (d.name, d.str[1:], d.type, d)}
+_HASHABLE = frozenset(map(type, [*_PLAIN, *_NUMBERS]))
+
+
+def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """A new array's shape, dtype and bytes."""
+    checked = _PLAIN.get(dtype) if type(dtype) in _HASHABLE else None
+    if type(shape) is tuple and len(shape) == 1 and type(shape[0]) is int:
+        shape = shape[0]
+    if type(shape) is int and shape > 0 and checked is not None:
+        return (shape,), checked, shape * checked.itemsize
+    sizes, checked = _check_shape(shape), check_dtype(dtype)
+    return sizes, checked, math.prod(sizes) * checked.itemsize or check_empty(sizes, checked)
+
+
+def _check_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+    except TypeError:
+        raise ArgumentError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
+    if sizes and (min(sizes) < 0 or len(sizes) > 32):
+        raise ArgumentError(f"a shape has up to 32 sizes, none of them negative; got {sizes}")
+    return sizes
+
+
+def check_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """The bytes of an empty array. No memory limit guards its other sizes, but NumPy has one."""
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+        raise ArgumentError(
+            f"shape {shape} is too large for a NumPy array of {dtype}, empty though it is: "
+            f"its other sizes may come to at most {sys.maxsize:,} bytes"
+        )
+    return 0
+
+
+def check_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype as a device holds it: in native byte order."""
+    try:
+        if dtype is None:
+            raise TypeError
+        checked: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{dtype!r} is not a dtype; use one such as 'f4' or np.int32") from None
+    if checked.kind not in "biufcV" or checked.hasobject or checked.shape or not checked.itemsize:
+        raise ArgumentError(
+            f"a device can't hold dtype {checked}; use numbers, or records of numbers"
+        )
+    if checked.itemsize > _MAX_RECORD:
+        raise ArgumentError(f"a record has at most {_MAX_RECORD:,} bytes; use more dimensions")
+    # `isnative` doesn't look into the arrays of a record.
+    return checked if checked.isnative and checked.kind != "V" else checked.newbyteorder("=")
+
+
+class _Exporter:
+    """NumPy 1 looks for `__dlpack__` on the type, where a proxy or a namespace doesn't have it."""
+
+    def __init__(self, host: Any) -> None:
+        self._host = host
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._host.__dlpack__(**options)
+
+
+def as_array(host: Any) -> np.ndarray:
+    if type(host) is np.ndarray:
+        return host
+    if isinstance(host, np.ma.MaskedArray):
+        raise ArgumentError("a device can't hold a mask; pass `array.filled(value)`")
+    try:
+        if isinstance(host, bytes):
+            return np.frombuffer(host, np.uint8)
+        if hasattr(host, "__dlpack__") and not isinstance(host, np.ndarray):
+            return np.from_dlpack(_Exporter(host))
+        return np.asarray(host)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise ArgumentError(
+            f"this {type(host).__name__} can't be read as an array on the host ({error}); "
+            "pass a NumPy array, a regular list or a CPU tensor"
+        ) from error
+
+
+def as_contents(host: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """`host`, checked as the new contents of a buffer. Python numbers are converted."""
+    if isinstance(host, list | tuple | int | float | complex) and not isinstance(host, np.generic):
+        host = convert(host, dtype)
+    array = as_array(host)
+    check_match(array, shape, dtype, "the array")
+    return array
+
+
+def check_match(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+    if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
+        raise ArgumentError(
+            f"{name} has dtype {array.dtype} but the buffer has {dtype}; "
+            "convert it with `astype`, or use `buffer.view(dtype)`"
+        )
+    if array.shape != shape:
+        raise ArgumentError(
+            f"{name} has shape {array.shape} but the buffer has {shape}; reshape or slice one"
+        )
+
+
+def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """Numbers as `dtype`, unless that would change more than a float's rounding."""
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            if dtype.kind == "V":
+                if dtype.names:  # NumPy truncates and parses, so each field is checked by itself
+                    given = np.array(value, [(n, object, dtype[n].shape) for n in dtype.names])
+                    for name in dtype.names:
+                        convert(given[name].tolist(), dtype[name].base)
+                return np.array(value, dtype)
+            given = np.asarray(value)
+            allowed = {"b": "biu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}[dtype.kind]
+            if given.dtype.kind in allowed or not given.size:
+                converted = given.astype(dtype)
+                if dtype.kind in "fc" or np.array_equal(converted, given):
+                    return converted
+    except (TypeError, ValueError, ArithmeticError):
+        pass
+    raise ArgumentError(f"{value!r:.80} does not fit dtype {dtype}; convert it yourself")
+
+
+def copy_fields(target: np.ndarray, source: np.ndarray) -> None:
+    """Leaves the padding alone, which NumPy may copy along with records of one dtype."""
+    for name in target.dtype.names or ():
+        copy_fields(target[name], source[name])
+    if target.dtype.names is None:
+        target[...] = source
+
+
+def copy_range(array: np.ndarray, start: int, flat: np.ndarray, into_array: bool) -> None:
+    """Copies between `flat` and as many elements of `array`, in C order, from `start`."""
+    done = 0
+    for part in _parts(array, start, start + flat.size):
+        other = flat[done : done + part.size].reshape(part.shape)
+        if part.dtype == other.dtype and part.dtype.kind == "V":
+            # Records would be copied field by field, which is slow and leaves the padding out.
+            raw = np.dtype((np.void, part.dtype.itemsize))
+            part, other = part.view(raw), other.view(raw)
+        np.copyto(*((part, other) if into_array else (other, part)))
+        done += part.size
+
+
+def _parts(array: np.ndarray, start: int, end: int) -> Iterator[np.ndarray]:
+    if array.ndim <= 1 or array.flags.c_contiguous:
+        yield (array if array.ndim == 1 else array.reshape(-1))[start:end]
+        return
+    row = math.prod(array.shape[1:])
+    first, last = -(-start // row), end // row
+    if first > last:
+        yield from _parts(array[last], start - last * row, end - last * row)
+        return
+    if start < first * row:
+        yield from _parts(array[first - 1], start % row, row)
+    if first < last:
+        yield array[first:last]
+    if last * row < end:
+        yield from _parts(array[last], 0, end % row)

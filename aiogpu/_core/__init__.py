@@ -1,0 +1,1 @@
+"""The compiled core. `core.pyi` and `player.pyi` are its whole interface."""

@@ -1,0 +1,104 @@
+# Graphs: their operations are ordered once, by the same rules as queued work.
+
+cdef enum:
+    PART_WEIGHT = 128  # a long graph goes in parts, so that urgent work can come between
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class Recording:
+    """Owns a `Series`, and the operations whose steps are in it."""
+
+    cdef Series* series
+    cdef Entry* entries
+    cdef Refs ops
+    cdef int barriers
+    cdef Player player
+
+    def __dealloc__(self):
+        if self.series:
+            self.player.drop(self.series)
+        PyMem_Free(self.entries)
+        discard(&self.ops)
+
+
+@cython.final
+cdef class Planner:
+    cdef Order order
+    cdef StreamState stream
+    cdef dict doubles  # stand-ins, which keep this apart from the history of the real memory
+    cdef list levels
+
+    def __cinit__(self):
+        self.order, self.stream, self.doubles, self.levels = Order(), StreamState(), {}, []
+
+    def add(self, Op op not None):
+        """Returns its level: a barrier stands before each new one."""
+        cdef Op double = new_op(op.sort, op.name, STEP_NONE, op.count, 0, FREE)
+        cdef Access* access
+        cdef Command command
+        cdef int index
+        if not op.step.kind:
+            return 0
+        for index in range(op.count):
+            access = &op.step.accesses[index]
+            if is_buffer(access):
+                memory = memory_of(access)
+                if memory not in self.doubles:
+                    self.doubles[memory] = Memory(memory.size)
+                double.use(self.doubles[memory], access.start, access.end, access.flags)
+        command = self.order.add(double, self.stream, None, False, False)
+        if level_of(command) == len(self.levels):
+            self.levels.append([])
+        self.levels[command.level].append(op)
+        return command.level
+
+    def finish(self, Op whole not None, Player player not None, bint native, bint insists,
+               bint in_one):
+        """Gives `whole` the steps, in parts unless `in_one`."""
+        cdef Recording recording = None
+        cdef Op op, part = None
+        cdef int level, left = sum([len(ops) for ops in self.levels])
+        parts = []
+        for level in range(len(self.levels)):
+            for op in self.levels[level]:
+                if part is None or (part.weight >= PART_WEIGHT and not in_one):
+                    part = new_part(player, left if in_one else min(left, PART_WEIGHT))
+                    recording = part.keeps
+                    recording.series.native, recording.series.insists = native, insists
+                    parts.append(part)
+                elif recording.entries[recording.series.count - 1].level != level:
+                    recording.barriers += 1
+                recording.entries[recording.series.count] = Entry(&op.step, level, 0)
+                recording.series.count += 1
+                push(&recording.ops, op)
+                part.weight = 1 if in_one else part.weight + op.weight
+                part.launches += op.launches
+                part.cost.seconds += op.cost.seconds
+                left -= 1
+        whole.parts = parts
+
+
+cdef int level_of(Command command) except -1:
+    cdef Command dep
+    cdef int index
+    for index in range(command.deps.count):
+        dep = command_at(&command.deps, index)
+        if dep.role == JOIN:
+            command.level = max(command.level, dep.level or level_of(dep))
+        else:
+            command.level = max(command.level, dep.level + 1)
+    return command.level
+
+
+cdef Op new_part(Player player, int room):
+    cdef Op part = new_op(GRAPH, "graph", STEP_REPLAY, 0, 0, Cost(0))
+    cdef Recording recording = Recording.__new__(Recording)
+    recording.player, recording.entries = player, <Entry*>zeroed(room, sizeof(Entry))
+    recording.series = <Series*>calloc(1, sizeof(Series))  # the player may be the one to free it
+    if not recording.series:
+        raise MemoryError
+    recording.series.entries = recording.entries
+    part.step.code, part.keeps, part.weight = recording.series, recording, 0
+    return part

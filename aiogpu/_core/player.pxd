@@ -1,0 +1,194 @@
+# The plain data that crosses to the player's thread, and what a backend's player implements.
+
+from cpython.pythread cimport PyThread_type_lock
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef extern from "system.h" nogil:
+    int64_t shared_get(int64_t*)
+    int64_t shared_add(int64_t*, int64_t)
+    int64_t shared_swap(int64_t*, int64_t)
+    bint shared_replace(int64_t*, int64_t, int64_t)
+    double clock_seconds()
+    void spin_once(bint polite)
+
+cdef extern from "pythread.h" nogil:
+    int PyThread_acquire_lock_timed(PyThread_type_lock, long long microseconds, int interruptible)
+
+cdef enum:
+    # Queues 0 to 7 run kernels, each in order. Those for large transfers take them in any order.
+    WORK_QUEUES = 8
+    UPLOAD_QUEUE = 8
+    DOWNLOAD_QUEUE = 9
+    ALL_QUEUES = 10
+
+cdef enum:  # the kinds of step
+    STEP_NONE
+    STEP_LAUNCH  # an access for each parameter that is no value; the values are the data
+    STEP_COPY  # from the first access to the second, one of which may be host memory
+    STEP_WRITE  # of the data to the access
+    STEP_FILL  # of the access, with the data as its pattern
+    STEP_REPLAY
+
+cdef enum:  # the flags of an access
+    READS = 1  # it follows earlier writes
+    WRITES = 2  # and earlier reads
+    NEEDS = 4  # it fails if these bytes are spoiled
+    COVERS = 8  # it makes them good again
+    SPOILS = 16  # if it fails
+    ENTIRE = 32  # all of its buffer
+    EMPTY = 64  # an empty view, which is bound as one byte
+    LOCAL = 128  # no buffer, but `end` bytes of local memory
+    INLINE = 256  # no buffer, but this range of the step's data
+
+cdef struct Storage:  # one allocation of the driver's
+    uint64_t handle
+    char* address  # where the host sees it; NULL for device memory
+    int64_t size
+    void* extra  # the backend's own
+
+cdef struct Place:  # where one buffer lies
+    Storage* storage
+    int64_t offset
+    int64_t capacity
+    void* owner  # its Memory, which is not for the player
+
+cdef struct Access:
+    Place* place  # NULL if it is no buffer, or was left out
+    int64_t start
+    int64_t end
+    int flags
+
+cdef struct Step:
+    unsigned char kind
+    unsigned char dimensions
+    uint32_t local[3]  # zeros where the driver chooses
+    int64_t items[3]
+    void* code  # a Code's pointer, or a Series
+    Access* accesses
+    char* data
+    int64_t data_size
+
+cdef struct Entry:
+    Step* step  # NULL once it is known to fail
+    int level  # a barrier stands wherever this rises, counting from 0
+    int index  # of its command in the batch
+
+cdef struct Series:  # the steps of a graph
+    Entry* entries
+    int count
+    bint native  # to be replayed from a command buffer of the driver's
+    bint insists  # and to fail if the driver can't
+    void* recorded  # that command buffer, once the player has made it
+    Series* previous  # among those that have one
+    Series* next
+    Series* dropped  # the next one that waits to be freed
+
+cdef struct Submission:
+    Entry* entries
+    int count
+    int queue
+    int weight
+    double seconds  # how long it is expected to take
+    double* times  # if it is to be timed: room for the start and end of each entry
+    Submission** needs  # on other queues, which must have ended first
+    int need_count
+    PyThread_type_lock done  # released at its end, if a thread waits for that
+    # The player's own, until `serial` is set or it halts:
+    int played  # entries that the driver has taken
+    int refused  # and how many after those it has refused
+    int status  # the driver's word for why
+    void* ticket
+    double began
+    double ended
+    double ran  # from when its queue came to it
+    Submission* next
+    int64_t serial  # 0 until it has ended; then its number among those that have
+
+cdef struct Line:
+    Submission* first
+    Submission* last
+
+cdef struct Bell:  # wakes one sleeper, and costs little if that is awake
+    int64_t rings
+    int64_t asleep
+    PyThread_type_lock lock
+
+
+cdef class Allocation:
+    cdef Storage storage
+
+
+cdef class Code:
+    cdef void* pointer
+
+
+cdef class Player:
+    cdef readonly int queues
+    cdef readonly bint shares_allocations
+    cdef readonly bint polite
+    cdef readonly list in_flight
+    cdef int _capacity
+    # Shared between threads:
+    cdef int64_t ended  # how many of the scheduler's submissions have
+    cdef int64_t halted  # the refused submission, until the scheduler has failed what needs it
+    cdef int64_t lost  # the driver's status, once nothing can go on
+    cdef int64_t quiet  # a loop is about to look, so the keeper needn't be woken
+    cdef int64_t turns  # of loops, that have begun or ended
+    cdef int64_t open_turns
+    cdef int64_t _ticking
+    cdef int64_t _alerts
+    cdef int64_t _inbox
+    cdef int64_t _dropped
+    cdef int64_t _stopping
+    cdef Bell _work
+    cdef Bell _news
+    # Under the GIL:
+    cdef bint _accepting
+    # The player's thread's:
+    cdef Line _waiting[ALL_QUEUES]
+    cdef Line _running[ALL_QUEUES]
+    cdef double _last_end[ALL_QUEUES]
+    cdef int _weight
+    cdef int _submissions
+    cdef Series* _recorded
+
+    # For a backend to implement.
+    cdef int submit(self, Submission* submission) noexcept nogil
+    cdef bint has_ended(self, Submission* submission) noexcept nogil
+    cdef void recycle(self, Submission* submission) noexcept nogil
+    cdef void abandon(self, Submission* submission) noexcept nogil
+    cdef void forget(self, void* recorded) noexcept nogil
+    # For it to call.
+    cdef void remember(self, Series* series, void* recorded) noexcept nogil
+    cdef void lose(self, int status) noexcept nogil
+    # For the core.
+    cdef void post(self, Submission* submission) noexcept
+    cdef void resume(self) noexcept
+    cdef void drop(self, Series* series) noexcept
+    cdef void count_turn(self, int change) noexcept
+    cdef void wake_keeper(self) noexcept nogil
+
+    cdef void _play(self) noexcept nogil
+    cdef void _receive(self) noexcept nogil
+    cdef bint _submit_next(self, int queue) noexcept nogil
+    cdef bint _is_ready(self, Submission* submission) noexcept nogil
+    cdef bint _poll(self, int queue) noexcept nogil
+    cdef void _end(self, Submission* submission) noexcept nogil
+    cdef double _nap(self, double active) noexcept nogil
+    cdef void _fail_copies(self, Line* line, int status) noexcept nogil
+    cdef void _free_dropped(self) noexcept nogil
+    cdef void* _unlink(self, Series* series) noexcept nogil
+
+
+cdef inline int64_t offset_of(Access* access) noexcept nogil:
+    return access.place.offset + access.start
+
+
+cdef inline int64_t size_of(Access* access) noexcept nogil:
+    return access.end - access.start
+
+
+cdef inline bint fills_allocation(Access* access) noexcept nogil:
+    """Whether no other buffer, and no other part of this one, lies in its allocation."""
+    return access.flags & ENTIRE and access.place.capacity == access.place.storage.size

@@ -1,0 +1,467 @@
+"""The thread that plays batches into a driver, and watches for their end, without the GIL.
+
+It is the only one that touches the driver's queues, so a driver that blocks holds up nothing else.
+A backend subclasses `Player` to encode and submit; the order and the waiting are here.
+"""
+
+from cpython.pythread cimport (
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_release_lock,
+)
+from libc.stdint cimport intptr_t
+from libc.stdlib cimport free
+from libc.string cimport memset
+
+# MoltenVK's submit blocks past 64 unfinished ones.
+cdef int MOST_SUBMISSIONS = 60
+# Waking a thread costs more than a small launch takes, so the player spins for a while first.
+cdef double SPIN_SECONDS = 250e-6
+cdef double POLITE_SPIN_SECONDS = 50e-6
+cdef double SPINS_THROUGH = 0.0015  # work that is expected to be shorter is watched to its end
+cdef double LONGEST_NAP = 0.004
+cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue
+cdef int STOPPED = 1  # as a status; those of drivers are negative
+
+STOPPED_STATUS, WORK_QUEUE_COUNT = STOPPED, WORK_QUEUES
+
+
+cdef class Allocation:
+    """One allocation of the driver's, which a backend makes and frees."""
+
+    def __init__(self, int64_t size, uint64_t handle, size_t address=0):
+        self.storage = Storage(handle, <char*>address, size, NULL)
+
+    @property
+    def size(self):
+        return self.storage.size
+
+    @property
+    def address(self):
+        """Where the host sees it; 0 for device memory."""
+        return <size_t>self.storage.address
+
+
+cdef class Code:
+    """A loaded kernel, in the form that its backend's player takes."""
+
+
+cdef class Player:
+    def __cinit__(self, *args, **named):
+        self._work.lock, self._news.lock = new_lock(), new_lock()
+        self.in_flight = []  # whatever owns the submissions, which must outlast the driver's use
+        self._accepting = True
+
+    def __init__(self, int queues, int capacity, bint shares_allocations, bint polite):
+        """`capacity` is how many commands the driver takes without blocking.
+
+        Without `shares_allocations`, two queues may not use parts of one allocation at a time.
+        A `polite` player shares its cores with the device, and so hardly spins.
+        """
+        self.queues = max(1, min(queues, WORK_QUEUES))
+        self._capacity = capacity
+        self.shares_allocations = shares_allocations
+        self.polite = polite
+
+    def __dealloc__(self):
+        if self._work.lock:
+            PyThread_free_lock(self._work.lock)
+        if self._news.lock:
+            PyThread_free_lock(self._news.lock)
+
+    cdef int submit(self, Submission* submission) noexcept nogil:
+        """Plays the entries from `played` on, and sets `ticket` if anything has to be waited for.
+
+        Returns 0, or the driver's status with `played` and `refused` set.
+        """
+        return 0
+
+    cdef bint has_ended(self, Submission* submission) noexcept nogil:
+        """Whether its writes are visible to the host and to every queue. Fills `times` if so."""
+        return True
+
+    cdef void recycle(self, Submission* submission) noexcept nogil:
+        """Takes back its ticket."""
+
+    cdef void abandon(self, Submission* submission) noexcept nogil:
+        """Gives up the ticket of a copy that may still be running."""
+
+    cdef void forget(self, void* recorded) noexcept nogil:
+        """Frees what was given to `remember`."""
+
+    def play(self):
+        """The body of the thread. Returns after `stop`, once all that can be is submitted."""
+        with nogil:
+            self._play()
+
+    def stop(self):
+        self._accepting = False
+        shared_swap(&self._stopping, 1)
+        ring(&self._work)
+
+    def close(self):
+        """Ends what was still running. Call it after `play` has returned and the device is idle."""
+        cdef int queue
+        cdef void* recorded
+        self._accepting = False
+        with nogil:
+            for queue in range(ALL_QUEUES):
+                while self._running[queue].first:
+                    self._end(pop(&self._running[queue], NULL))
+                while self._waiting[queue].first:
+                    self.recycle(pop(&self._waiting[queue], NULL))
+        # With the GIL, as `drop` has, so that the two never meet.
+        while self._recorded:
+            recorded = self._unlink(self._recorded)
+            with nogil:
+                self.forget(recorded)
+        self._free_dropped()
+        self.in_flight = []
+
+    def copy(
+        self,
+        Allocation source not None,
+        int64_t start,
+        Allocation target not None,
+        int64_t to,
+        int64_t size,
+        bint entire,
+    ):
+        """Copies to or from host memory beside other work, and waits. Returns the status.
+
+        `entire` says that nothing else is using the allocation on the device.
+        """
+        cdef Place[2] places = [
+            Place(&source.storage, start, size, NULL), Place(&target.storage, to, size, NULL)
+        ]
+        cdef Access[2] accesses = [Access(&places[0], 0, size, 0), Access(&places[1], 0, size, 0)]
+        cdef Step step
+        cdef Entry entry = Entry(&step, 0, 0)
+        cdef Submission submission
+        if min(start, to, size) < 0 or size > min(source.size - start, target.size - to):
+            raise ValueError
+        if not self._accepting:
+            return STOPPED
+        memset(&step, 0, sizeof(step))
+        memset(&submission, 0, sizeof(submission))
+        step.kind, step.accesses = STEP_COPY, &accesses[0]
+        submission.entries, submission.count, submission.weight = &entry, 1, 1
+        submission.seconds = size / 20e9
+        if entire or self.shares_allocations:
+            submission.queue = DOWNLOAD_QUEUE if target.storage.address else UPLOAD_QUEUE
+        submission.done = new_lock()
+        self.post(&submission)
+        with nogil:
+            PyThread_acquire_lock(submission.done, 1)
+        PyThread_free_lock(submission.done)
+        return submission.status
+
+    @property
+    def lost_status(self):
+        return shared_get(&self.lost)
+
+    @property
+    def has_trouble(self):
+        """Whether the device is lost, or the driver has refused something."""
+        return shared_get(&self.lost) != 0 or shared_get(&self.halted) != 0
+
+    def alert(self):
+        """Wakes the keeper. Safe from a destructor."""
+        self.wake_keeper()
+
+    cdef void wake_keeper(self) noexcept nogil:
+        shared_swap(&self._alerts, 1)
+        ring(&self._news)
+
+    def wait_for_news(self):
+        """For the keeper: sleeps until an alert, or until a loop's turn is overdue (then True)."""
+        cdef int64_t rings, turns = -1, latest
+        cdef double looked = 0
+        cdef bint overdue = False
+        with nogil:
+            while not overdue:
+                rings = shared_get(&self._news.rings)
+                if shared_swap(&self._alerts, 0):
+                    break
+                if clock_seconds() >= looked + TICK_SECONDS or not shared_get(&self._ticking):
+                    # Cleared before looking, so that a turn which begins just now rings again.
+                    shared_swap(&self._ticking, 0)
+                    latest, looked = shared_get(&self.turns), clock_seconds()
+                    if latest != turns or shared_get(&self.open_turns):
+                        shared_swap(&self._ticking, 1)
+                        overdue = latest == turns
+                    turns = latest
+                if not overdue:
+                    sleep(&self._news, rings, TICK_SECONDS if shared_get(&self._ticking) else -1)
+        return overdue
+
+    cdef void count_turn(self, int change) noexcept:
+        shared_add(&self.open_turns, change)
+        shared_add(&self.turns, 1)
+        if not shared_get(&self._ticking):
+            ring(&self._news)
+
+    cdef void post(self, Submission* submission) noexcept:
+        push(&self._inbox, submission, <void**>&submission.next)
+        ring(&self._work)
+
+    cdef void resume(self) noexcept:
+        shared_swap(&self.halted, 0)
+        ring(&self._work)
+
+    cdef void drop(self, Series* series) noexcept:
+        """Frees a series that no unfinished submission has."""
+        if series.recorded:
+            push(&self._dropped, series, <void**>&series.dropped)
+            ring(&self._work)
+        else:
+            free(series)
+
+    cdef void remember(self, Series* series, void* recorded) noexcept nogil:
+        series.recorded, series.previous, series.next = recorded, NULL, self._recorded
+        if self._recorded:
+            self._recorded.previous = series
+        self._recorded = series
+
+    cdef void lose(self, int status) noexcept nogil:
+        shared_replace(&self.lost, 0, status)
+        self.wake_keeper()
+
+    cdef void _play(self) noexcept nogil:
+        cdef double nap, active = clock_seconds()
+        cdef int64_t rings, lost
+        cdef bint moved, stopping, waiting
+        cdef int queue
+        while True:
+            rings, stopping = shared_get(&self._work.rings), shared_get(&self._stopping)
+            self._receive()
+            self._free_dropped()
+            moved = waiting = False
+            for queue in range(ALL_QUEUES):
+                if self._waiting[queue].first and not shared_get(&self.lost):
+                    moved |= self._submit_next(queue)
+                if self._running[queue].first and not shared_get(&self.lost):
+                    moved |= self._poll(queue)
+                waiting |= self._waiting[queue].first != NULL
+            lost = shared_get(&self.lost)
+            if waiting and not lost and not shared_get(&self.halted):
+                stopping = False
+            if lost or stopping:
+                for queue in range(ALL_QUEUES):
+                    self._fail_copies(&self._waiting[queue], <int>lost or STOPPED)
+                    self._fail_copies(&self._running[queue], <int>lost or STOPPED)
+            if stopping:
+                return
+            if moved:
+                active = clock_seconds()
+            elif lost:
+                sleep(&self._work, rings, -1)
+            else:
+                nap = self._nap(active)
+                if nap:
+                    sleep(&self._work, rings, nap)
+                else:
+                    spin_once(self.polite)
+
+    cdef void _receive(self) noexcept nogil:
+        cdef Submission* newest
+        cdef Submission* oldest = NULL
+        cdef Submission* following
+        if not shared_get(&self._inbox):
+            return
+        newest = <Submission*><intptr_t>shared_swap(&self._inbox, 0)
+        while newest:
+            following, newest.next = newest.next, oldest
+            oldest, newest = newest, following
+        while oldest:
+            following = oldest.next
+            append(&self._waiting[oldest.queue], oldest)
+            oldest = following
+
+    cdef bint _submit_next(self, int queue) noexcept nogil:
+        cdef Submission* before = NULL
+        cdef Submission* submission = self._waiting[queue].first
+        cdef int status
+        if shared_get(&self.halted):
+            return False
+        while not self._is_ready(submission):
+            before, submission = submission, submission.next
+            if queue < WORK_QUEUES or not submission:
+                return False
+        submission.began = clock_seconds()
+        status = self.submit(submission)
+        submission.status = status
+        if status and not submission.done:
+            # Later submissions may depend on what was refused, and only the scheduler can tell.
+            shared_swap(&self.halted, <intptr_t>submission)
+            self.wake_keeper()
+            return True
+        pop(&self._waiting[queue], before)
+        self._weight += submission.weight
+        self._submissions += 1
+        if status:
+            self._end(submission)
+        else:
+            append(&self._running[queue], submission)
+        return True
+
+    cdef bint _is_ready(self, Submission* submission) noexcept nogil:
+        cdef Submission* ahead = self._running[submission.queue].last
+        cdef int index
+        if self._submissions >= MOST_SUBMISSIONS:
+            return False
+        # A driver may time work on a queue of its own, so the two kinds must not be in it at once.
+        if ahead and (ahead.times == NULL) != (submission.times == NULL):
+            return False
+        if ahead and self._weight + submission.weight > self._capacity:
+            return False
+        for index in range(submission.need_count):
+            if not shared_get(&submission.needs[index].serial):
+                return False
+        return True
+
+    cdef bint _poll(self, int queue) noexcept nogil:
+        cdef Line* line = &self._running[queue]
+        cdef bint moved = False
+        while line.first and (not line.first.ticket or self.has_ended(line.first)):
+            self._end(pop(line, NULL))
+            moved = True
+        return moved
+
+    cdef void _end(self, Submission* submission) noexcept nogil:
+        cdef double now = clock_seconds()
+        cdef Submission ended = submission[0]  # its owner may free it as soon as it hears
+        submission.ended = now
+        submission.ran = now - max(submission.began, self._last_end[submission.queue])
+        self._last_end[submission.queue] = now
+        self._weight -= submission.weight
+        self._submissions -= 1
+        if submission.done:
+            PyThread_release_lock(submission.done)
+        else:
+            shared_swap(&submission.serial, shared_get(&self.ended) + 1)
+            shared_add(&self.ended, 1)
+            if not shared_get(&self.quiet):
+                self.wake_keeper()
+        self.recycle(&ended)
+
+    cdef double _nap(self, double active) noexcept nogil:
+        """How long to sleep before looking again: 0 to spin, and -1 until there is more work."""
+        cdef double now = clock_seconds(), nap = -1, age, patience
+        cdef double spin = POLITE_SPIN_SECONDS if self.polite else SPIN_SECONDS
+        cdef Submission* first
+        cdef int queue
+        if now - active < spin:
+            return 0
+        for queue in range(ALL_QUEUES):
+            first = self._running[queue].first
+            if not first:
+                continue
+            age = now - max(first.began, self._last_end[queue])
+            # With more behind it the device has no gap to fear.
+            patience = 2 * first.seconds if first.seconds < SPINS_THROUGH else 0
+            if not self.polite and not first.next and age < patience:
+                return 0
+            # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
+            nap = min(age / 32 + 20e-6, LONGEST_NAP if nap < 0 else nap)
+        return nap
+
+    cdef void _fail_copies(self, Line* line, int status) noexcept nogil:
+        """Lets the threads go that wait in `copy`."""
+        cdef Submission* before = NULL
+        cdef Submission* submission = line.first
+        while submission:
+            if submission.done:
+                pop(line, before)
+                self.abandon(submission)
+                submission.status = status
+                PyThread_release_lock(submission.done)
+            else:
+                before = submission
+            submission = before.next if before else line.first
+
+    cdef void _free_dropped(self) noexcept nogil:
+        cdef Series* series
+        cdef Series* following
+        if not shared_get(&self._dropped):
+            return
+        series = <Series*><intptr_t>shared_swap(&self._dropped, 0)
+        while series:
+            following = series.dropped
+            if series.recorded:
+                self.forget(self._unlink(series))
+            free(series)
+            series = following
+
+    cdef void* _unlink(self, Series* series) noexcept nogil:
+        cdef void* recorded = series.recorded
+        if series.previous:
+            series.previous.next = series.next
+        else:
+            self._recorded = series.next
+        if series.next:
+            series.next.previous = series.previous
+        series.recorded = NULL
+        return recorded
+
+
+def clock():
+    """The clock of a submission's times."""
+    return clock_seconds()
+
+
+cdef PyThread_type_lock new_lock() except NULL:
+    """One that is held, so that acquiring it waits for a release."""
+    cdef PyThread_type_lock lock = PyThread_allocate_lock()
+    if not lock:
+        raise MemoryError
+    PyThread_acquire_lock(lock, 1)
+    return lock
+
+
+cdef void ring(Bell* bell) noexcept nogil:
+    shared_add(&bell.rings, 1)
+    if shared_get(&bell.asleep) and shared_swap(&bell.asleep, 0):
+        PyThread_release_lock(bell.lock)
+
+
+cdef void sleep(Bell* bell, int64_t rings, double seconds) noexcept nogil:
+    """Returns at once if it has rung since `rings` was read. Negative seconds are for ever."""
+    cdef long long microseconds = <long long>(seconds * 1e6) if seconds >= 0 else -1
+    shared_swap(&bell.asleep, 1)
+    if shared_get(&bell.rings) == rings:
+        if PyThread_acquire_lock_timed(bell.lock, microseconds, 0) == 1:
+            return
+    if not shared_swap(&bell.asleep, 0):
+        PyThread_acquire_lock(bell.lock, 1)  # a release is on its way, and must not be left over
+
+
+cdef void push(int64_t* stack, void* item, void** link) noexcept nogil:
+    cdef int64_t top
+    while True:
+        top = shared_get(stack)
+        link[0] = <void*><intptr_t>top
+        if shared_replace(stack, top, <intptr_t>item):
+            return
+
+
+cdef void append(Line* line, Submission* submission) noexcept nogil:
+    submission.next = NULL
+    if line.last:
+        line.last.next = submission
+    else:
+        line.first = submission
+    line.last = submission
+
+
+cdef Submission* pop(Line* line, Submission* before) noexcept nogil:
+    """Takes out the one after `before`, or else the first."""
+    cdef Submission* taken = before.next if before else line.first
+    if before:
+        before.next = taken.next
+    else:
+        line.first = taken.next
+    if line.last == taken:
+        line.last = before
+    return taken

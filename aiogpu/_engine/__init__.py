@@ -1,0 +1,1 @@
+"""An open device around its core: threads, builds, transfers, failures and closing."""

@@ -1,0 +1,1 @@
+"""Waiting on asyncio, on trio and on plain threads."""

@@ -1,0 +1,53 @@
+"""Awaits a blocking call."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio.lowlevel
+
+from aiogpu._loops.loops import Callbacks, call_all, current_loop
+
+OPENING_THREAD = "aiogpu-open"
+T = TypeVar("T")
+
+
+async def in_thread(work: Callable[[], T], discard: Callable[[T], object] = lambda _: None) -> T:
+    """Runs `work` on a new thread. If the wait is cancelled, its result goes to `discard`.
+
+    anyio's threads would either hold the cancellation up or lose the result, and they hold up the
+    interpreter's exit while a driver hangs.
+    """
+    loop = current_loop()
+    if loop.is_event_loop:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+    callbacks: Callbacks = {}
+    results: list[T] = []
+    errors: list[BaseException] = []
+    lock, wanted = threading.Lock(), True
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            errors.append(error)
+        else:
+            with lock:
+                if wanted:
+                    results.append(result)
+                else:
+                    discard(result)
+        call_all(callbacks)
+
+    threading.Thread(target=run, name=OPENING_THREAD, daemon=True).start()
+    try:
+        await loop.wait(callbacks, lambda: results or errors)
+    except BaseException:
+        with lock:
+            wanted = False
+            if results:
+                discard(results.pop())
+        raise
+    if errors:
+        raise errors.pop()
+    return results.pop()

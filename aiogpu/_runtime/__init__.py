@@ -1,1 +1,0 @@
-"""Devices, buffers, kernels, streams and graphs, on the event loop."""

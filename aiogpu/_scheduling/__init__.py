@@ -1,1 +1,0 @@
-"""The rules of ordering. No driver and no event loop."""
