@@ -41,7 +41,7 @@ cdef class Command:
     """One place in the order of work. A million may be queued, so it is kept small."""
 
     cdef readonly Op op  # None once it has ended, so that an old task keeps nothing alive
-    cdef readonly StreamState stream
+    cdef readonly StreamState stream  # None for a join or a marker
     cdef readonly object failure
     cdef readonly int64_t seq
     cdef readonly int64_t priority
@@ -58,6 +58,7 @@ cdef class Command:
     cdef unsigned char role
     cdef unsigned char kept  # never withdrawn
     cdef unsigned char watched
+    cdef unsigned char gated  # its holds may last, unlike those for a change of priority
 
     def __dealloc__(self):
         discard(&self.deps)
@@ -127,14 +128,19 @@ cdef inline int push_compacting(Refs* commands, Command command) except -1:
     return push(commands, command)
 
 
-cdef int compare_seq(const void* first, const void* second) noexcept with gil:
+cdef extern from "stdlib.h":
+    # Declared as keeping the GIL, or each comparison would have to ask for it.
+    void sort "qsort"(void*, size_t, size_t, int (*)(const void*, const void*) noexcept)
+
+
+cdef int compare_seq(const void* first, const void* second) noexcept:
     cdef Command a = <Command>(<PyObject**>first)[0], b = <Command>(<PyObject**>second)[0]
     if a.seq != b.seq:
         return 1 if a.seq > b.seq else -1
     return (b.role == JOIN) - (a.role == JOIN)  # a join has the number of the one that it is for
 
 
-cdef int compare_priority(const void* first, const void* second) noexcept with gil:
+cdef int compare_priority(const void* first, const void* second) noexcept:
     cdef Command a = <Command>(<PyObject**>first)[0], b = <Command>(<PyObject**>second)[0]
     if a.priority != b.priority:
         return 1 if a.priority > b.priority else -1
@@ -143,7 +149,7 @@ cdef int compare_priority(const void* first, const void* second) noexcept with g
 
 cdef inline void sort_by_seq(Refs* commands) noexcept:
     if commands.count > 1:
-        qsort(commands.items, commands.count, sizeof(PyObject*), compare_seq)
+        sort(commands.items, commands.count, sizeof(PyObject*), compare_seq)
 
 
 cdef class CommandList:
@@ -205,6 +211,8 @@ cdef class StreamState(Ledger):
     cdef readonly Command marker
     cdef int64_t floor  # the last command that has begun and could have been withdrawn
     cdef bint withdrawing  # in slices, between which none of its tail may start
+    cdef int64_t reached  # the earliest command that those have come to
+    cdef PyObject* settled  # from this command on, all stay and stand in no other's way
     cdef object __weakref__
 
     def __cinit__(self):
@@ -283,6 +291,7 @@ cdef void dismantle(CommandList commands) noexcept:
         if command.role == WORK:
             unlink(command.stream, command)
             command.stream.fences = command.stream.marker = None
+            command.stream.settled = NULL
             for index in range(command.op.count):
                 if is_buffer(&command.op.step.accesses[index]):
                     memory_of(&command.op.step.accesses[index]).forget()

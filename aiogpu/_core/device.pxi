@@ -183,10 +183,12 @@ cdef class Core(Scheduler):
                 self.owner.refuse_released()
                 raise ValueError
             memory.fixed |= op.sort == GRAPH
-            if not (moves and access.flags & WRITES) or memory.fixed:
+            # Only with all of it written does any other user have to wait for this command anyway.
+            if not (moves and access.flags & WRITES and access.flags & ENTIRE) or memory.fixed:
                 continue
             first = memory.writer
             if memory.unused:
+                memory.unused = False  # it may be passed twice
                 self.pool.reuse(memory, op, stream, INT64_MAX)
             elif memory.users == 1 and is_first_contents(first, memory, stream):
                 # Its zeros or upload might have been for any stream, so it has not moved yet.

@@ -65,7 +65,8 @@ cdef class Readers:
             self.last = A_READ
         return push_compacting(&self.commands, command)
 
-    cdef int write_part(self, Command command, Memory memory, int64_t start, int64_t end) except -1:
+    cdef int write_part(self, Command command, Memory memory, int64_t start,
+                        int64_t end) except -1:
         """Takes its own range, of which the command writes some."""
         self.catch_up(memory, start, end)
         follow_run(command, &self.reads)
@@ -99,7 +100,8 @@ cdef inline int follow_each(Command command, Refs* others) except -1:
 
 cdef int follow_run(Command command, Refs* run) except -1:
     cdef Command join
-    if compact(run) > MOST_DIRECT and run.items[run.count - 1] != <PyObject*>command:
+    # A command that reads what it also writes is in the run, and can't follow a join of itself.
+    if compact(run) > MOST_DIRECT and not has_item(run, command):
         join = Command.__new__(Command)  # which gets its place along with the command
         join.role, join.deps = JOIN, run[0]
         run[0] = Refs(NULL, 0, 0)
@@ -203,11 +205,16 @@ cdef int follow_all(Command command, Memory memory) except -1:
 
 cdef int follow_predecessor(Command command, Memory memory) except -1:
     cdef Memory earlier = memory.predecessor
-    # One whose work was all withdrawn no longer stands between this and the one before.
-    while earlier is not None and not earlier.users:
-        memory.predecessor, earlier.predecessor = earlier.predecessor, None
+    while earlier is not None:
+        if earlier.users:
+            follow_all(command, earlier)
+            if earlier.writer is not None:  # which follows the ones before
+                break
+            memory = earlier
+        else:  # its work may have been withdrawn, and that of the one before it not
+            memory.predecessor, earlier.predecessor = earlier.predecessor, None
         earlier = memory.predecessor
-    return 0 if earlier is None else follow_all(command, earlier)
+    return 0
 
 
 cdef inline Readers readers_of(Memory memory, Access* access):
@@ -233,7 +240,10 @@ cdef int sweep(Ranges ranges) except -1:
     cdef int index
     for index in range(found.ranges.count):
         value = found.at(index).value
-        if (<Readers>value).is_stale() if type(value) is Readers else (<Command>value).state >= DONE:
+        if type(value) is Readers:
+            if (<Readers>value).is_stale():
+                ranges.remove(found.at(index))
+        elif (<Command>value).state >= DONE:
             ranges.remove(found.at(index))
     ranges.sweep_at = max(2 * ranges.count, LEAST_SWEEP)
     return 0
@@ -281,9 +291,10 @@ cdef int untrack(Command command) except -1:
         memory = memory_of(access)
         memory.epoch += 1
         if access.flags & WRITES:
-            if memory.undoing != <PyObject*>command:
-                memory.undoing, memory.first_undone = <PyObject*>command, index
-            memory.last_undone = index
+            if memory.undone is None:
+                memory.undone = Ranges.__new__(Ranges)
+            if memory.undone.get(access.start, access.end) is None:
+                memory.undone.add(access.start, access.end, access.flags & ENTIRE)
             if memory.writer is command:
                 memory.writer = None
             if memory.writers is not None:
@@ -291,11 +302,13 @@ cdef int untrack(Command command) except -1:
     # Whatever it displaced is among its dependencies.
     sort_by_seq(&command.deps)
     for index in range(command.deps.count):
+        if index and command.deps.items[index] == command.deps.items[index - 1]:
+            continue
         if is_unfinished(command.deps.items[index]):
-            restore(command_at(&command.deps, index), op, <PyObject*>command)
+            restore(command_at(&command.deps, index))
     for index in range(op.count):
         if op.step.accesses[index].flags & WRITES:
-            memory_of(&op.step.accesses[index]).undoing = NULL
+            memory_of(&op.step.accesses[index]).undone = None
     while command.extra is not None and command.extra.filled.count:
         filled = pop(&command.extra.filled)
         memory = filled.value
@@ -305,29 +318,29 @@ cdef int untrack(Command command) except -1:
     return 0
 
 
-cdef int restore(Command earlier, Op undone, PyObject* undoing) except -1:
+cdef int restore(Command earlier) except -1:
     """Enters again those accesses of a command that the undone writes may have displaced."""
     cdef Access* own
-    cdef Access* write
     cdef Memory memory
+    cdef Found writes
+    cdef Range write
     cdef int index, other
     for index in range(0 if earlier.op is None else earlier.op.count):
         own = &earlier.op.step.accesses[index]
-        if not own.flags & (READS | WRITES) or memory_of(own).undoing != undoing:
+        if not own.flags & (READS | WRITES) or memory_of(own).undone is None:
             continue
         memory = memory_of(own)
-        for other in range(memory.first_undone, memory.last_undone + 1):
-            write = &undone.step.accesses[other]
-            if write.place != own.place or not write.flags & WRITES:
-                continue
+        writes = memory.undone.find(own.start, own.end)
+        for other in range(writes.ranges.count):
+            write = writes.at(other)
             if not own.flags & WRITES:
                 if write.start <= own.start and own.end <= write.end:
                     push(&readers_of(memory, own).commands, earlier)
-            elif own.flags & ENTIRE:
-                if write.flags & ENTIRE:
-                    memory.writer = earlier
-            elif own.start < write.end and write.start < own.end:
+                    break
+            elif not own.flags & ENTIRE:
                 if memory.writers is None:
                     memory.writers = Ranges.__new__(Ranges)
                 memory.writers.paint(max(own.start, write.start), min(own.end, write.end), earlier)
+            elif write.value:
+                memory.writer = earlier
     return 0

@@ -61,8 +61,7 @@ cdef class Memory:
     cdef Readers readers  # of all of it
     cdef Ranges part_readers
     cdef int64_t epoch  # rises with each withdrawal, which voids what `Readers` have worked out
-    cdef PyObject* undoing  # the command that is being withdrawn, and its accesses here:
-    cdef int first_undone, last_undone
+    cdef Ranges undone  # the writes of the command being withdrawn, and whether each is entire
     # Its contents:
     cdef bint untouched  # all of it is blank
     cdef Ranges blank  # nothing has written these, or is queued to

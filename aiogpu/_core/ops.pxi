@@ -139,6 +139,35 @@ cdef inline Memory memory_of(Access* access):
     return <Memory>access.place.owner
 
 
+cdef inline void take_memory(Op op) noexcept:
+    cdef Memory memory
+    cdef int index
+    for index in range(op.count):
+        if is_buffer(&op.step.accesses[index]):
+            memory = memory_of(&op.step.accesses[index])
+            memory.users += 1
+            memory.unused = False
+
+
+cdef inline int leave_memory(Op op, bint has_run, Refs* freed) except -1:
+    cdef Access* access
+    cdef Memory memory
+    cdef int index
+    for index in range(op.count):
+        access = &op.step.accesses[index]
+        if is_buffer(access):
+            memory = memory_of(access)
+            memory.users -= 1
+            if has_run and access.flags & (READS | WRITES):
+                memory.predecessor = None  # or a busy block would keep all that it has ever served
+            if not memory.users:
+                memory.forget()
+                if memory.dropped:
+                    memory.unlist()
+                    push(freed, memory)
+    return 0
+
+
 def outline(str name, str kind, list uses not None):
     """An operation that only takes a place in the order, until it is given steps."""
     cdef Op op = new_op(KINDS.index(kind), name, STEP_NONE, len(uses), 0, FREE)
@@ -152,5 +181,5 @@ def outline(str name, str kind, list uses not None):
 def stand_in(list uses not None, Cost cost not None, int weight=1):
     """A launch for a scheduler that has no player."""
     cdef Op op = outline("launch", "launch", uses)
-    op.step.kind, op.cost, op.weight, op.launches = STEP_LAUNCH, cost, weight, 1
+    op.step.kind, op.cost, op.weight, op.launches = STEP_LAUNCH, cost, max(weight, 1), 1
     return op

@@ -70,12 +70,12 @@ cdef class Order:
     def add_marker(self, StreamState stream not None, list deps not None, Turn turn=None):
         """A host command that the stream's later work waits for. It is no work itself."""
         cdef Command marker = self.new_command(None, stream, MARKER)
-        marker.holds = 1
+        marker.holds = marker.gated = 1
         for dep in deps:
             follow(marker, dep)
         self.follow_marker(marker)
         self.depend(marker, 0, turn)
-        stream.marker = marker
+        stream.marker, marker.stream = marker, None  # the collector couldn't see that cycle
         return marker
 
     def end_marker(self, Command marker not None, failure=None):
@@ -163,12 +163,12 @@ cdef class Order:
         """`fresh` is for a new buffer's contents, which nothing has a reason to wait for."""
         cdef Command command = self.new_command(op, stream, WORK)
         cdef bint abandoned = track(command)
-        self.take_memory(op)
+        take_memory(op)
         link(self.ledger, command)
         link(stream, command)
         self.lowest = min(self.lowest, command.priority)
         if held:
-            command.holds, command.more().context = 1, copy_context()
+            command.holds, command.gated, command.more().context = 1, True, copy_context()
         if stream.marker is not None and not fresh:
             self.follow_marker(command)
         self.depend(command, 0, turn)
@@ -190,6 +190,8 @@ cdef class Order:
         if line is None or self.usual_priority != command.priority:
             line = self.lines.get(command.priority)
             if line is None:
+                if len(self.lines) > 2 * self.ready + LEAST_SWEEP:
+                    self.drop_empty_lines()
                 line = self.lines[command.priority] = CommandList()
                 line.link = IN_LINE
                 heappush(self.priorities, ~command.priority)
@@ -197,6 +199,12 @@ cdef class Order:
         command.line = line
         link(line, command)
         self.ready += 1
+        return 0
+
+    cdef int drop_empty_lines(self) except -1:
+        """Under ever higher priorities, they would never come to the top of the heap."""
+        self.lines = {key: line for key, line in self.lines.items() if line.count}
+        self.priorities = sorted([~key for key in self.lines])
         return 0
 
     cdef inline void leave_line(self, Command command) noexcept:
@@ -231,6 +239,7 @@ cdef class Order:
             outranks |= dep.priority < command.priority
             if dep.holds:
                 holds += 1
+                command.gated |= dep.gated
                 push(&dep.waiters, command)
             elif type(dep.line) is Turn and dep.line is not turn:
                 self.release(<Turn>dep.line)  # another loop's, which may be slow to turn
@@ -284,7 +293,7 @@ cdef class Order:
 
     cdef int boost_all(self) except -1:
         cdef Command command
-        qsort(self.boosts.items, self.boosts.count, sizeof(PyObject*), compare_priority)
+        sort(self.boosts.items, self.boosts.count, sizeof(PyObject*), compare_priority)
         while self.boosts.count:
             command = pop(&self.boosts)
             if command.state == PENDING:
@@ -346,7 +355,9 @@ cdef class Order:
             self.running -= command.state == RUNNING
             unlink(self.ledger, command)
             unlink(command.stream, command)
-            self.leave_memory(command.op)
+            if command.stream.settled == <PyObject*>command:
+                command.stream.settled = NULL
+            leave_memory(command.op, command.state == RUNNING, &self.freed)
         command.state = state if command.failure is None else FAILED
         command.op = command.batch = None
         discard(&command.deps)
@@ -360,29 +371,6 @@ cdef class Order:
                 self.pass_fences(command.stream)
             if self.ledger.next_fence:
                 self.pass_fences(self.ledger)
-        return 0
-
-    cdef inline void take_memory(self, Op op) noexcept:
-        cdef Memory memory
-        cdef int index
-        for index in range(op.count):
-            if is_buffer(&op.step.accesses[index]):
-                memory = memory_of(&op.step.accesses[index])
-                memory.users += 1
-                memory.unused = False
-
-    cdef inline int leave_memory(self, Op op) except -1:
-        cdef Memory memory
-        cdef int index
-        for index in range(op.count):
-            if is_buffer(&op.step.accesses[index]):
-                memory = memory_of(&op.step.accesses[index])
-                memory.users -= 1
-                if not memory.users:
-                    memory.forget()
-                    if memory.dropped:
-                        memory.unlist()
-                        push(&self.freed, memory)
         return 0
 
     cdef int pass_fences(self, Ledger ledger) except -1:

@@ -2,7 +2,7 @@
 # Asking the driver for more, and waiting, are its owner's job.
 
 cdef enum:
-    LOOKS = 24  # at most, among what a command waits for, to see if a dropped buffer's work is there
+    LOOKS = 24  # at most, among what a command waits for, to find a dropped buffer's work
     WORTH_A_WAIT = 256 * 1024  # bytes
 
 
@@ -218,20 +218,26 @@ cdef class MemoryPool:
 
 
 cdef bint is_plain(Memory memory, int64_t before) noexcept:
-    """Whether its writer and a few readers stand for all its work, and were queued in time."""
+    """Whether its writer and a few readers stand for all its work, and may all be followed."""
     cdef int index
     if memory.writers is not None or memory.part_readers is not None:
         return False
-    if memory.writer is not None and memory.writer.seq >= before:
+    if memory.writer is not None and not may_follow(memory.writer, before):
         return False
     if memory.readers is None:
         return memory.writer is not None
     if compact(&memory.readers.commands) > MOST_DIRECT:
         return False
     for index in range(memory.readers.commands.count):
-        if command_at(&memory.readers.commands, index).seq >= before:
+        if not may_follow(command_at(&memory.readers.commands, index), before):
             return False
     return memory.writer is not None or memory.readers.commands.count > 0
+
+
+cdef inline bint may_follow(Command command, int64_t before) noexcept:
+    # Not held work, even for a command that waits for it anyway: that one may be withdrawn, and
+    # then whoever uses the new buffer next would wait for a gate that is none of theirs.
+    return command.seq < before and not (command.holds and command.gated and command.state < DONE)
 
 
 cdef inline int last_users(Memory memory) noexcept:
@@ -250,7 +256,7 @@ cdef bint is_free_to_run(Memory memory, StreamState stream, int64_t before) noex
     if not is_plain(memory, before):
         return False
     for index in range(last_users(memory)):
-        if last_user(memory, index).stream is not stream or last_user(memory, index).holds:
+        if last_user(memory, index).stream is not stream:
             return False
     return True
 

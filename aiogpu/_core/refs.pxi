@@ -33,6 +33,14 @@ cdef inline object pop(Refs* refs):
     return item
 
 
+cdef inline bint has_item(Refs* refs, object item) noexcept:
+    cdef int index
+    for index in range(refs.count):
+        if refs.items[index] == <PyObject*>item:
+            return True
+    return False
+
+
 cdef inline void truncate(Refs* refs, int count) noexcept:
     # One at a time, so that it is sound whenever a destructor runs.
     while refs.count > count:

@@ -20,7 +20,8 @@ cdef class Scheduler(Withdrawals):
         self.owner, self.window = owner, window
         self.queues, self.shares_allocations = max(1, min(queues, WORK_QUEUES)), shares_allocations
 
-    def queue(self, Op op not None, StreamState stream not None, bint held=False, bint fresh=False):
+    def queue(self, Op op not None, StreamState stream not None, bint held=False,
+              bint fresh=False):
         return self.add(op, stream, None, held, fresh)
 
     @property
@@ -32,6 +33,7 @@ cdef class Scheduler(Withdrawals):
         """The next batch, if any work is ready and the window has room."""
         cdef CommandList line
         cdef Batch batch
+        cdef Submission* submission
         cdef Command command
         cdef double seconds
         cdef int queue, weight
@@ -49,8 +51,10 @@ cdef class Scheduler(Withdrawals):
             return None
         self.batch_count += 1
         batch = Batch.__new__(Batch)
-        batch.number, batch.priority, batch.submission.queue = self.batch_count, command.priority, queue
-        while line.first and batch.submission.weight < weight and batch.submission.seconds < seconds:
+        batch.number, batch.priority = self.batch_count, command.priority
+        submission = &batch.submission
+        submission.queue = queue
+        while line.first and submission.weight < weight and submission.seconds < seconds:
             if not self.place(<Command>line.first, batch, weight):
                 break
         if not batch.commands.count:
@@ -234,7 +238,8 @@ cdef inline bint is_long(Op op) noexcept:
 
 cdef inline bint is_apart(Batch first, Batch second) noexcept:
     """Whether no queue keeps the two in order."""
-    return first.submission.queue != second.submission.queue or first.submission.queue >= WORK_QUEUES
+    cdef int queue = first.submission.queue
+    return queue != second.submission.queue or queue >= WORK_QUEUES
 
 
 cdef inline bint needs_more(Command command, Batch batch) noexcept:

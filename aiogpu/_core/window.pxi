@@ -77,10 +77,13 @@ cdef class Batch:
         cdef int* starts
         for index in range(self.commands.count):
             levels = max(levels, command_at(&self.commands, index).level + 1)
-        submission.entries = <Entry*>zeroed(1, submission.count * sizeof(Entry) + levels * sizeof(int))
+        submission.entries = <Entry*>zeroed(
+            1, submission.count * sizeof(Entry) + levels * sizeof(int)
+        )
         starts = <int*>(submission.entries + submission.count)
         for index in range(self.commands.count):
-            starts[command_at(&self.commands, index).level] += self.ops.items[index] != <PyObject*>None
+            if self.ops.items[index] != <PyObject*>None:
+                starts[command_at(&self.commands, index).level] += 1
         for level in range(levels):
             barriers += level > 0 and starts[level] > 0
             starts[level], total = total, total + starts[level]

@@ -12,34 +12,43 @@ cdef class Withdrawals(Order):
     def withdraw_tail(self, StreamState stream not None, int most):
         """Takes its commands last first, up to one that must stay. The stream must have been left.
 
-        Returns whether it stopped at `most`. Then none of the rest starts until it is called again.
+        Returns whether it stopped at `most`, unless that is negative. Then none of the rest starts
+        until it is called again.
         """
         cdef Found kept = Found.__new__(Found)
         cdef PyObject* previous = stream.last
+        cdef int64_t left = INT64_MAX // 2 if most < 0 else most
         cdef Command command
-        while previous != NULL and (<Command>previous).seq > stream.floor and most:
+        if not stream.withdrawing:
+            stream.reached, stream.settled = INT64_MAX, NULL
+        elif stream.settled:
+            previous = (<Command>stream.settled).links[<int>IN_STREAM].previous
+        while previous != NULL and (<Command>previous).seq > stream.floor and left:
             command = <Command>previous
             previous = command.links[<int>IN_STREAM].previous
             self.give_up_markers(stream, command.seq)
             if command.state != PENDING or command.dependants:
                 if not command.kept:
                     break
-            elif command.kept:
-                # No reason to stop. It is put back afterwards, to depend on none of those that go.
-                self.let_go(command)
-                untrack(command)
-                discard(&command.deps)
-                push(&kept.ranges, command)
-            else:
+            elif not command.kept:
                 self.take_back(command)
-                most -= 1
+            else:
+                # No reason to stop. It is put back afterwards, to depend on none of those that go.
+                if follows_work(command):
+                    untrack(command)
+                    push(&kept.ranges, command)
+                self.let_go(command)
+                discard(&command.deps)
+            if command.kept and not kept.ranges.count:
+                stream.settled = <PyObject*>command
+            # Those that each slice must take out again make it longer, so that the sum is linear.
+            left += -1 if command.seq < stream.reached else 1
+            stream.reached = min(stream.reached, command.seq)
         while kept.ranges.count:
-            command = pop(&kept.ranges)
-            track(command)
-            self.depend(command, 0, <Turn>command.line if type(command.line) is Turn else None)
-        stream.withdrawing = most == 0
+            self.put_back(pop(&kept.ranges))
+        stream.withdrawing = not left
         self.notify()
-        return not most
+        return not left
 
     def end_all(self, failure, bint running, int most):
         """Fails the pending commands, or withdraws them if there is no failure; and the `running`
@@ -69,6 +78,13 @@ cdef class Withdrawals(Order):
         command.failure = None
         return self.end(command, WITHDRAWN)
 
+    cdef int put_back(self, Command command) except -1:
+        cdef Turn turn = <Turn>command.line if type(command.line) is Turn else None
+        self.leave_line(command)  # it may get a new join, which must stand ahead of it
+        track(command)
+        self.depend(command, 0, turn)
+        return 0 if command.holds else self.enter(command, turn)
+
     cdef int give_up_markers(self, StreamState stream, int64_t after) except -1:
         """Those that hold nothing back no longer pin what they wait for. Their owners end them."""
         cdef Command dep, marker = stream.marker
@@ -88,3 +104,12 @@ cdef class Withdrawals(Order):
         while ledger.next_fence:
             self.end_fence(ledger, failure)
         return 0
+
+
+cdef bint follows_work(Command command) noexcept:
+    cdef int index
+    for index in range(command.deps.count):
+        if is_unfinished(command.deps.items[index]):
+            if command_at(&command.deps, index).role != MARKER:
+                return True
+    return False
