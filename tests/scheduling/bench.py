@@ -1,62 +1,93 @@
 """A scheduler with no device behind it."""
 
-from aiogpu._errors import Error
-from aiogpu._scheduling.ledger import Lane
-from aiogpu._scheduling.ranges import FILLED, Memory, Span
-from aiogpu._scheduling.scheduler import Scheduler
-from aiogpu._scheduling.window import Window
-from aiogpu._scheduling.work import Command, Cost, Failure, Op
+from typing import NamedTuple
+
+from aiogpu._core.core import (
+    OVERWRITE,
+    READ,
+    UPDATE,
+    Cost,
+    Memory,
+    Planner,
+    Scheduler,
+    StreamState,
+    Window,
+    stand_in,
+)
+from aiogpu._core.player import Player
+from aiogpu._engine.failures import Failure
+from aiogpu._engine.variants import combine
+from aiogpu._errors import Error, WithdrawnError
+
+PART = 128  # operations in each part of a long graph
+LONG = 0.001  # seconds, which make an operation worth a queue of its own
 
 
-def memory(size=100, content=FILLED):
+class Span(NamedTuple):
+    memory: Memory
+    start: int
+    end: int
+
+
+def memory(size=100, blank=False):
     """The whole of a new piece of memory."""
-    return Span(Memory(size, content), 0, size)
+    return Span(Memory(size, blank), 0, size)
 
 
 def part(span, start, end):
     return Span(span.memory, start, end)
 
 
-def operation(reads=(), writes=(), seconds=1e-9, overwrites=False):
-    return Op("op", "step", reads, writes, Cost(seconds, known=True), 1, overwrites)
+def operation(reads=(), writes=(), seconds=1e-9, overwrites=False, cost=None, weight=1):
+    uses = [(*span, READ) for span in reads]
+    uses += [(*span, OVERWRITE if overwrites else UPDATE) for span in writes]
+    return stand_in(uses, cost or Cost(seconds, True), weight)
 
 
-def conflict(first, second):
-    """Worked out byte by byte, apart from the code under test."""
+def graph(ops):
+    whole, planner = combine(ops), Planner()
+    for op in ops:
+        planner.add(op)
+    planner.finish(whole, Player(1, 1, True, False), False, False, False)
+    return whole
 
-    def touched(spans):
-        return {(span.memory, byte) for span in spans for byte in range(span.start, span.end)}
 
-    return bool(
-        touched(first.writes) & touched([*second.reads, *second.writes])
-        or touched(first.reads) & touched(second.writes)
-    )
+def failure(command, op=None):
+    return Failure(Error("on purpose"), command)
+
+
+def levels_of(batch):
+    entries = batch.entries
+    order = [level for _, level, _ in entries]
+    assert order == sorted(order)
+    levels = [[] for _ in range(max(order, default=-1) + 1)]
+    for command, level, _ in entries:
+        levels[level].append(command)
+    return levels
+
+
+class Owner:
+    def abandoned_read(self, command):
+        return Failure(WithdrawnError("never filled"), command)
 
 
 class Bench(Scheduler):
-    def __init__(self, capacity=1000, batch_capacity=1000):
-        super().__init__(Window(capacity, batch_capacity))
-        self.lane = Lane()
+    def __init__(self, capacity=1000, batch_capacity=1000, queues=1):
+        super().__init__(Owner(), Window(capacity, batch_capacity), queues, True)
+        self.stream = StreamState()
 
-    def queue(self, op=None, *, lane=None, held=False, fails=False, **accesses):
-        command = Command(op or operation(**accesses), b"", self.lane if lane is None else lane)
-        command.holds = int(held)
-        self.add(command)
+    def queue(self, op=None, *, stream=None, held=False, fails=False, kept=False, **accesses):
+        command = super().queue(op or operation(**accesses), stream or self.stream, held or fails)
         if fails:
-            command.failure = Failure(Error("on purpose"), command)
+            self.resolve(command, None, failure(command))
+        if kept:
+            self.keep(command)
         return command
 
     def submit(self):
         """What the next batch runs, as a list of levels. None if there is no batch."""
         batch = self.take()
-        if batch is None:
-            return None
-        levels = [[] for _ in range(max((c.level + 1 for c in batch.runnable), default=0))]
-        assert batch.runnable == sorted(batch.runnable, key=lambda command: command.level)
-        for command in batch.runnable:
-            levels[command.level].append(command)
-        self.submitted(batch)
-        return levels
+        return None if batch is None else levels_of(batch)
 
     def retire_oldest(self):
         self.retire(self.window.batches[0])
@@ -69,5 +100,5 @@ class Bench(Scheduler):
             ran += [command for level in levels or () for command in level]
             if self.window.batches:
                 self.retire_oldest()
-            elif not self.lifts:
+            elif not self.has_lifts:
                 return ran

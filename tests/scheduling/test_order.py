@@ -2,9 +2,8 @@
 
 import pytest
 
-from aiogpu._scheduling.ledger import Lane
-from aiogpu._scheduling.work import DONE, PENDING, RUNNING
-from tests.scheduling.bench import Bench, memory, operation, part
+from aiogpu._core.core import StreamState
+from tests.scheduling.bench import Bench, failure, memory, operation, part
 
 
 @pytest.mark.parametrize("first", ["reads", "writes"])
@@ -30,8 +29,8 @@ def test_a_barrier_needs_an_overlap_and_a_writer(first, second, start, end, over
 def test_chains_of_all_streams_share_a_batch_and_its_barriers():
     bench, weights = Bench(), memory()
     chains = [
-        [bench.queue(reads=[weights], writes=[x], lane=lane) for _ in range(3)]
-        for x, lane in [(memory(), Lane()) for _ in range(200)]
+        [bench.queue(reads=[weights], writes=[x], stream=stream) for _ in range(3)]
+        for x, stream in [(memory(), StreamState()) for _ in range(200)]
     ]
     assert bench.submit() == [list(level) for level in zip(*chains, strict=True)]
 
@@ -50,7 +49,7 @@ def test_a_writer_follows_every_reader_however_many():
         bench.finish()
     writer = bench.queue(writes=[x])
     assert bench.finish() == []
-    bench.lift(first)
+    bench.resolve(first)
     assert bench.submit() == [[first], [writer]]
 
 
@@ -71,9 +70,9 @@ def test_a_held_command_holds_only_what_depends_on_it():
     held = bench.queue(writes=[x], held=True)
     near, far = bench.queue(reads=[x], writes=[y]), bench.queue(reads=[y], held=True)
     free = bench.queue(writes=[memory()])
-    bench.lift(far)
+    bench.resolve(far)
     assert bench.finish() == [free]
-    bench.lift(held)
+    bench.resolve(held)
     assert bench.submit() == [[held], [near], [far]]
 
 
@@ -81,7 +80,7 @@ def test_a_long_held_chain_is_let_go_in_slices():
     bench, x = Bench(10**6, 10**6), memory()
     op = operation(writes=[x])
     chain = [bench.queue(op, held=not index) for index in range(10_000)]
-    bench.lift(chain[0])
+    bench.resolve(chain[0])
     first = [command for (command,) in bench.submit()]
     assert 0 < len(first) < len(chain)
     assert first + bench.finish() == chain
@@ -96,19 +95,19 @@ def test_a_host_command_holds_its_dependants_until_it_ends():
     assert bench.submit() == [[after]]
 
 
-def test_a_marker_holds_the_later_work_of_its_lane():
-    bench, lane = Bench(), Lane()
-    earlier, marker = bench.queue(lane=lane), bench.add_marker(lane, [])
-    later, elsewhere = bench.queue(lane=lane), bench.queue()
+def test_a_marker_holds_the_later_work_of_its_stream():
+    bench, stream = Bench(), StreamState()
+    earlier, marker = bench.queue(stream=stream), bench.add_marker(stream, [])
+    later, elsewhere = bench.queue(stream=stream), bench.queue()
     assert bench.finish() == [earlier, elsewhere]
     bench.end_marker(marker)
-    last = bench.queue(lane=lane)
+    last = bench.queue(stream=stream)
     assert set(bench.finish()) == {later, last}
 
 
 def test_higher_priority_goes_first():
     bench = Bench()
-    commands = {priority: bench.queue(lane=Lane(priority)) for priority in (0, -1, 5, 2)}
+    commands = {priority: bench.queue(stream=StreamState(priority)) for priority in (0, -1, 5, 2)}
     assert bench.finish() == [commands[priority] for priority in (5, 2, 0, -1)]
 
 
@@ -116,72 +115,68 @@ def test_what_urgent_work_needs_inherits_its_priority_and_runs_once():
     bench, x, y = Bench(), memory(), memory()
     idle = bench.queue()
     far, near = bench.queue(writes=[x]), bench.queue(reads=[x], writes=[y])
-    middling = bench.queue(lane=Lane(1))
-    urgent = bench.queue(reads=[y], lane=Lane(2))
+    middling = bench.queue(stream=StreamState(1))
+    urgent = bench.queue(reads=[y], stream=StreamState(2))
     assert bench.finish() == [far, near, urgent, middling, idle]
 
 
 def test_priority_is_inherited_through_holds_and_markers():
-    bench, x, lane = Bench(), memory(), Lane(1)
+    bench, x, stream = Bench(), memory(), StreamState(1)
     idle, far = bench.queue(), bench.queue(writes=[x])
     held = bench.queue(reads=[x], held=True)
-    bench.add_marker(lane, [held])
-    bench.lift(held)
+    bench.add_marker(stream, [held])
+    bench.resolve(held)
     assert bench.finish() == [far, held, idle]
 
 
 def test_a_long_chain_inherits_priority_without_recursion():
     bench, op = Bench(), operation(writes=[memory()])
     idle, chain = bench.queue(), [bench.queue(op) for _ in range(5000)]
-    chain.append(bench.queue(op, lane=Lane(1)))
+    chain.append(bench.queue(op, stream=StreamState(1)))
     assert bench.finish() == [*chain, idle]
 
 
 def test_a_fence_ends_with_the_work_ahead_of_it_in_its_ledger():
-    bench, lane = Bench(), Lane()
-    assert bench.add_fence(lane, bench.ledger).state == DONE
-    held, own = bench.queue(held=True), bench.queue(lane=lane)
-    of_lane, of_all = bench.add_fence(lane, lane), bench.add_fence(lane, bench.ledger)
-    bench.queue(lane=lane, held=True)
+    bench, stream = Bench(), StreamState()
+    assert bench.add_fence(stream, True).status == "done"
+    held, own = bench.queue(held=True), bench.queue(stream=stream)
+    of_stream, of_all = bench.add_fence(stream), bench.add_fence(stream, True)
+    bench.queue(stream=stream, held=True)
     bench.submit()
-    assert (own.state, of_lane.state) == (RUNNING, PENDING)
+    assert (own.status, of_stream.status) == ("running", "pending")
     bench.finish()
-    assert (of_lane.state, of_all.state) == (DONE, PENDING)
-    bench.lift(held)
+    assert (of_stream.status, of_all.status) == ("done", "pending")
+    bench.resolve(held)
     bench.finish()
-    assert of_all.state == DONE
+    assert of_all.status == "done"
 
 
-def test_ended_commands_do_not_pile_up_behind_a_held_one():
+def test_what_a_fence_waits_for_inherits_the_priority_of_work_behind_it():
+    bench, stream = Bench(), StreamState()
+    idle, ahead = bench.queue(), bench.queue(stream=stream)
+    fence, later = bench.add_fence(stream), bench.queue(stream=stream)
+    bench.add_marker(StreamState(1), [fence])
+    assert bench.finish() == [ahead, idle, later]
+
+
+def test_a_failed_marker_fails_the_work_behind_it_then_and_later():
+    bench = Bench()
+    marker, behind = bench.add_marker(bench.stream, []), bench.queue()
+    bench.end_marker(marker, failure(None))
+    later = bench.queue()
+    assert bench.finish() == []
+    assert behind.failure is later.failure is marker.failure
+
+
+def test_any_number_of_priorities_on_one_buffer_run_in_order():
+    bench, op = Bench(), operation(writes=[memory()])
+    chain = [bench.queue(op, stream=StreamState(priority)) for priority in range(5000)]
+    assert bench.finish() == chain
+
+
+def test_a_command_that_reads_a_buffer_and_writes_one_of_many_rows_does_not_wait_for_itself():
     bench, x = Bench(), memory()
-    bench.queue(reads=[x], held=True)
-    for _ in range(2000):
-        bench.queue(reads=[x])
-        bench.finish()
-    assert len(bench.ledger) == len(bench.lane) == 1
-    assert len(bench.ledger.commands) < 200
-    assert len(x.memory.whole.readers) < 200
-
-
-@pytest.mark.parametrize("settled", [False, True])
-def test_dropped_memory_is_freed_when_its_last_user_ends(settled):
-    bench, x, unused = Bench(), memory(), memory()
-    op = operation(writes=[x])
-    op.settled = settled
-    bench.queue(op)
-    bench.submit()
-    bench.drop(x.memory)
-    bench.drop(unused.memory)
-    assert bench.freed == [unused.memory]
-    bench.finish()
-    assert bench.freed == [unused.memory, x.memory]
-
-
-def test_a_command_that_went_untracked_is_still_followed():
-    bench, x = Bench(), memory()
-    op = operation(writes=[x])
-    op.settled = True
-    first, second, reader = bench.queue(op), bench.queue(op), bench.queue(reads=[x])
-    assert bench.submit() == [[first], [second], [reader]]
-    bench.finish()
-    assert x.memory.users == 0
+    rows = [bench.queue(writes=[part(x, row, row + 1)]) for row in range(1, 20)]
+    both = bench.queue(reads=[x], writes=[part(x, 0, 1)])
+    assert both.dependants == 0
+    assert bench.submit() == [rows, [both]]
