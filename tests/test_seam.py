@@ -10,7 +10,7 @@ from aiogpu import _testing
 
 TESTS = Path(__file__).parent
 FILES = [TESTS / name for name in ("absent.py", "conftest.py", "kernels.py")]
-for folder in ("conformance", "robustness", "serving"):
+for folder in ("conformance", "robustness", "serving", "threads"):
     FILES += sorted((TESTS / folder).rglob("*.py"))
 
 NOT_OURS = {"_exit", "_run_exitfuncs", "_repr_html_"}
@@ -52,12 +52,12 @@ def test_no_helper_comes_from_a_test_of_the_inside():
         "gpu._engine",
         "y.fill(1)._command",
         "self.gpu._engine",
-        "from aiogpu._runtime.plan import Plan",
-        "from aiogpu import Slot, _runtime",
-        "from aiogpu import (\n    _testing,\n    _runtime,\n)",
+        "from aiogpu._engine.engine import Engine",
+        "from aiogpu import Slot, _engine",
+        "from aiogpu import (\n    _testing,\n    _engine,\n)",
         "from aiogpu._testing.tap import Tap",
         "_testing.devices.PIECE",
-        'monkeypatch.setattr("aiogpu._runtime.jobs.PIECE", 1)',
+        'monkeypatch.setattr("aiogpu._engine.ring.PIECE", 1)',
         'monkeypatch.setattr(batcher, "_ready_group", None)',
         "replace(info, _discrete=True)",
     ],

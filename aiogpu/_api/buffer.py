@@ -15,7 +15,7 @@ from aiogpu._api.task import Task, record
 from aiogpu._arguments import hosts
 from aiogpu._arguments.slots import refuse_slots
 from aiogpu._arguments.views import live, live_on
-from aiogpu._core.core import Op, View
+from aiogpu._core import Op, View
 from aiogpu._engine.allocation import obtain
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
@@ -195,8 +195,8 @@ async def allocate(engine: Engine, shape: Any, dtype: Any) -> Buffer:
 
 
 def _fill(arguments: Sequence[Any]) -> Op:
-    buffer: Buffer
-    buffer, value = arguments
+    buffer: Buffer = arguments[0]
+    value = arguments[1]
     buffer._check_writable("fill")
     element = hosts.convert(value, buffer._dtype)
     if element.shape:
@@ -214,8 +214,8 @@ def _fill(arguments: Sequence[Any]) -> Op:
 
 
 def _copy(arguments: Sequence[Any]) -> Op:
-    buffer: Buffer
-    buffer, other = arguments
+    buffer: Buffer = arguments[0]
+    other = arguments[1]
     buffer._check_writable("copy to")
     if not isinstance(other, Buffer):
         raise ArgumentError(

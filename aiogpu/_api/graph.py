@@ -15,7 +15,7 @@ from aiogpu._api.task import Task
 from aiogpu._arguments.hosts import as_array
 from aiogpu._arguments.slots import snapshot
 from aiogpu._arguments.views import live
-from aiogpu._core.core import StreamState, lock
+from aiogpu._core import StreamState, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.recorder import Recorder
 from aiogpu._engine.script import Script, form_of, place_of

@@ -9,7 +9,7 @@ from aiogpu._api.task import Task, record
 from aiogpu._arguments.geometry import Size, shape_of
 from aiogpu._arguments.parameters import ParameterInfo
 from aiogpu._arguments.slots import refuse_slots, take_leases
-from aiogpu._core.core import Op, lock
+from aiogpu._core import Op, lock
 from aiogpu._engine.builds import Build
 from aiogpu._engine.calls import Call
 from aiogpu._errors import Error

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._arguments import hosts
-from aiogpu._core.core import View, lock
+from aiogpu._core import View, lock
 from aiogpu._engine.allocation import obtain
 from aiogpu._engine.engine import Engine
 from aiogpu._loops.loops import checkpoint

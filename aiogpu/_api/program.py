@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from aiogpu._api import display
 from aiogpu._api.kernel import Kernel
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 from aiogpu._engine.builds import Build
 from aiogpu._errors import ArgumentError
 

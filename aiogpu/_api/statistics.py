@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 from aiogpu._engine.engine import Engine
 
 

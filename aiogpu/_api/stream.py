@@ -9,8 +9,7 @@ from typing import Self
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.program import Module, Program
 from aiogpu._api.task import RecordedTask, StreamFence, Task
-from aiogpu._core.core import StreamState, lock
-from aiogpu._core.player import clock
+from aiogpu._core import StreamState, clock, lock
 from aiogpu._engine.after import After
 from aiogpu._engine.engine import ENDED_AT_ONCE, Engine
 from aiogpu._errors import ArgumentError, ClosedError, Error

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Any
 
-from aiogpu._core.core import Command, Handle, lock
+from aiogpu._core import Command, Handle, lock
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure, unseen_in

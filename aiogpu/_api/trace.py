@@ -6,7 +6,7 @@ import os
 from types import TracebackType
 from typing import Self
 
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, Error
 from aiogpu._loops.loops import current_loop

@@ -17,7 +17,7 @@ from aiogpu._arguments.views import live_on
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.registry import descriptor_of
 from aiogpu._backends.seam import LoadedKernel, value_places
-from aiogpu._core.core import Memory, Packer, View
+from aiogpu._core import Memory, Packer, View
 from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
 from aiogpu._languages.signature import Parameter, Type
 from aiogpu._log import logger

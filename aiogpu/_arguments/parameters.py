@@ -9,7 +9,7 @@ import numpy as np
 
 from aiogpu._arguments.geometry import Local
 from aiogpu._arguments.layouts import dtype_of
-from aiogpu._core.core import LEFT_OUT, View
+from aiogpu._core import LEFT_OUT, View
 from aiogpu._errors import ArgumentError
 from aiogpu._languages import signature
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiogpu._arguments.values import MAX_BYTES
 from aiogpu._arguments.views import live
-from aiogpu._core.core import View
+from aiogpu._core import View
 from aiogpu._errors import ArgumentError
 
 

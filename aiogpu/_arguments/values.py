@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._arguments import layouts
-from aiogpu._core.core import LEFT_OUT, View
+from aiogpu._core import LEFT_OUT, View
 from aiogpu._languages.signature import Type
 
 MAX_BYTES = 1 << 24  # of an array in a value. It is copied at the call, on the loop

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from aiogpu._core.core import View
+from aiogpu._core import View
 from aiogpu._errors import ArgumentError, ClosedError
 
 V = TypeVar("V", bound=View)

@@ -7,16 +7,13 @@ marked "blocking" are called on the device's threads, several at once. No other 
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._core.player import Allocation, Code, Player
+from aiogpu._core import Allocation, Code, Op, Player
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._languages.signature import Signature
-
-if TYPE_CHECKING:  # build workers load kernels too, and have no use for the core
-    from aiogpu._core.core import Op
 
 
 class LoadedKernel(Protocol):
@@ -67,7 +64,7 @@ class Backend(Protocol):
     def load(self, part: Part) -> Mapping[str, LoadedKernel]:
         """Blocking."""
 
-    def refusal(self, status: int, op: "Op | None") -> Error:
+    def refusal(self, status: int, op: Op | None) -> Error:
         """The error for what the driver has refused the player. A large transfer has no `op`."""
 
     def loss(self, status: int) -> DeviceLostError:

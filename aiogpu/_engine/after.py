@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from aiogpu._core.core import Command, StreamState
+from aiogpu._core import Command, StreamState
 from aiogpu._engine.builds import Build
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 from aiogpu._engine.allocator import Allocator, Claim
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import DeviceLostError, OutOfMemoryError

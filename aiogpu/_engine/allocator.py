@@ -3,8 +3,7 @@
 from collections import OrderedDict
 
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._core.core import MemoryPool, lock
-from aiogpu._core.player import Allocation
+from aiogpu._core import Allocation, MemoryPool, lock
 from aiogpu._engine.driver import Driver
 from aiogpu._errors import Error, OutOfMemoryError
 from aiogpu._loops.loops import Callbacks, call_all

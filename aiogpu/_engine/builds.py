@@ -11,8 +11,7 @@ from typing import Any
 
 from aiogpu._arguments.checks import Checks
 from aiogpu._building.request import Listener, Outcome
-from aiogpu._core.core import WRITES, Command, Memory, Op, Packer, lock, outline
-from aiogpu._core.player import clock
+from aiogpu._core import WRITES, Command, Memory, Op, Packer, clock, lock, outline
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from aiogpu._arguments.slots import Slot, snapshot
 from aiogpu._arguments.views import live_on
-from aiogpu._core.core import READ, UPDATE, Op, View, outline
+from aiogpu._core import READ, UPDATE, Op, View, outline
 
 
 class KernelSource(Protocol):

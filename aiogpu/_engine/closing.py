@@ -3,7 +3,7 @@
 import weakref
 from functools import partial
 
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 from aiogpu._engine.engine import ENDED_AT_ONCE, Engine, logged_failure
 from aiogpu._engine.failures import Failure, unseen_in
 from aiogpu._engine.threads import let_others_run, start_timer

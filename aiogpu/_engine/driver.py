@@ -11,8 +11,7 @@ from aiogpu._backends.discovery import open_backend
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import cores
 from aiogpu._building.builder import Builder
-from aiogpu._core.core import STAGING_BYTES
-from aiogpu._core.player import Allocation
+from aiogpu._core import STAGING_BYTES, Allocation
 from aiogpu._engine.threads import Threads, start_thread
 from aiogpu._errors import Error
 from aiogpu._loops.threads import OPENING_THREAD
@@ -95,7 +94,8 @@ class Driver:
             self.player.stop()
             for threads in (self.allocator, *self.copiers):
                 threads.stop()
-            for threads in (self._playing, self.allocator, *self.copiers):
+            self._playing.join()
+            for threads in (self.allocator, *self.copiers):
                 threads.join()
             self.backend.finish()
             if self.exiting:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from aiogpu._arguments.views import released
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._core.core import Command, Copies, Core, Op, StreamState, Window, lock
+from aiogpu._core import Command, Copies, Core, Op, StreamState, Window, lock
 from aiogpu._engine.allocator import Allocator
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.failures import Failure
@@ -70,7 +70,7 @@ class Engine:
         key = id(self)
         alive = _engines[key] = weakref.ref(self, lambda _: _engines.pop(key))
         # Only weakly, or the keeper would keep an unclosed device.
-        driver.tend = lambda overdue: (engine := alive()) and engine.pump.tend(overdue)
+        driver.tend = lambda overdue: engine.pump.tend(overdue) if (engine := alive()) else None
         interrupts.protect_on_trio(Pump.present_turn, Pump.safely)
 
     # Who may call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from aiogpu._core.core import Command, StreamState
+from aiogpu._core import Command, StreamState
 from aiogpu._errors import BuildError, DependencyError, DeviceLostError, Error, FailedBuildError
 
 

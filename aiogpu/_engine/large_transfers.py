@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 
 from aiogpu._arguments.views import live
-from aiogpu._core.core import (
+from aiogpu._core import (
     OVERWRITE,
     READ,
     SMALL_TRANSFER,
     Command,
     StreamState,
     View,
+    clock,
     lock,
     outline,
 )
-from aiogpu._core.player import clock
 from aiogpu._engine.allocation import trim
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure

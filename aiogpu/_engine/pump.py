@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
-from aiogpu._core.core import Core, Turn, lock
+from aiogpu._core import Core, Turn, lock
 from aiogpu._engine.threads import let_others_run
 from aiogpu._loops import interrupts
 from aiogpu._loops.loops import Loop, find_loop
@@ -29,7 +29,7 @@ class Pump:
         """The turn of the caller's loop, if it has a loop. Needs the lock."""
         interrupts.guard()
         loop = find_loop()
-        return loop and (self._core.turns.get(loop) or self._open(loop))
+        return None if loop is None else self._core.turns.get(loop) or self._open(loop)
 
     def wake(self) -> None:
         """Has the pump run soon. Needs the lock."""

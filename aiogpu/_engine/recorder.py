@@ -1,6 +1,6 @@
 """Stands in for the current stream while one task records a graph."""
 
-from aiogpu._core.core import StreamState
+from aiogpu._core import StreamState
 from aiogpu._engine.script import Script
 from aiogpu._log import logger
 

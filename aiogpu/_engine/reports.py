@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from contextvars import Context
 
-from aiogpu._core.core import StreamState, lock
+from aiogpu._core import StreamState, lock
 from aiogpu._engine.failures import unseen_in
 from aiogpu._engine.threads import start_timer
 from aiogpu._log import logger

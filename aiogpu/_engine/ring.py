@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from aiogpu._core.player import STOPPED_STATUS, Allocation
+from aiogpu._core import STOPPED_STATUS, Allocation
 from aiogpu._engine.driver import Driver
 from aiogpu._errors import ClosedError, OutOfMemoryError
 

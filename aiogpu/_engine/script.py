@@ -7,7 +7,7 @@ from typing import Any
 
 from aiogpu._arguments.geometry import Local
 from aiogpu._arguments.slots import Slot, take_leases
-from aiogpu._core.core import Op, View
+from aiogpu._core import Op, View
 from aiogpu._engine.calls import Call
 
 

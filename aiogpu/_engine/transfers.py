@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from aiogpu._arguments.hosts import copy_range
-from aiogpu._core.core import SMALL_TRANSFER, Command, StreamState, View, lock
+from aiogpu._core import SMALL_TRANSFER, Command, StreamState, View, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.large_transfers import LargeTransfer
 from aiogpu._loops.loops import checkpoint

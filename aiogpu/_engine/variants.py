@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from aiogpu._arguments.slots import take_leases
-from aiogpu._core.core import (
+from aiogpu._core import (
     COVERS,
     NEEDS,
     ByteSet,

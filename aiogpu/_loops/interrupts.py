@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from aiogpu._core.core import lock
+from aiogpu._core import lock
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _FOLDERS = ("_api", "_engine", "_loops", "_tracing", "_backends")

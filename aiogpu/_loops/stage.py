@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from aiogpu._core.core import Memory, Op
+from aiogpu._core import Memory, Op
 from aiogpu._loops.loops import Callbacks
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 
-from aiogpu._core.core import NEEDS, SPOILS, ByteSet, Memory, Op
+from aiogpu._core import NEEDS, SPOILS, ByteSet, Memory, Op
 from aiogpu._log import logger
 
 _Users = dict[Memory, dict[int, ByteSet]]

@@ -22,7 +22,7 @@ from contextlib import (
 import anyio.lowlevel
 import numpy as np
 
-from aiogpu._core.core import Memory, Op
+from aiogpu._core import Memory, Op
 from aiogpu._loops import stage
 from aiogpu._loops.loops import Callbacks, Loop, call_all
 from aiogpu._serving.block import Block

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from aiogpu._core.core import ByteSet
+from aiogpu._core import ByteSet
 from aiogpu._loops.loops import Callbacks, call_all
 
 Span = tuple[int, int]  # of addresses

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aiogpu._api.device import Device
-from aiogpu._core.core import SMALL_TRANSFER, STAGING_BYTES, lock
+from aiogpu._core import SMALL_TRANSFER, STAGING_BYTES, lock
 from aiogpu._engine.ring import PIECE
 from aiogpu._errors import DeviceLostError
 from aiogpu._loops.loops import Callbacks, call_all, current_loop

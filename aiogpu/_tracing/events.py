@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from aiogpu._core.core import Command, Core, StreamState
-from aiogpu._core.player import clock
+from aiogpu._core import Command, Core, StreamState, clock
 from aiogpu._log import logger
 from aiogpu._loops.loops import Callbacks, call_all
 from aiogpu._tracing.clock import Clock

@@ -178,7 +178,7 @@ def test_a_worker_imports_nothing_of_the_runtime(backend, ask, gate, monkeypatch
     with pytest.raises(Exception, match=r"did not build|Vulkan builds"):
         wait(shared_pool().submit(select(backend)._target, request, PATIENCE))
     assert "aiogpu._building.worker" in spy.output
-    assert not any(name in spy.output for name in ("anyio", "structlog", "aiogpu._runtime"))
+    assert not any(name in spy.output for name in ("anyio", "structlog", "aiogpu._engine"))
 
 
 class Spy:

@@ -8,13 +8,16 @@ from aiogpu._backends import discovery
 from aiogpu._cli import isolation
 
 FILL_DOES_NOTHING = """
-from aiogpu._backends.vulkan.steps import Fill
-Fill.encode = lambda *_: None
+from aiogpu._testing.functions import wrapped
+hook = wrapped(lambda name, real: (lambda *_: 0) if name == "vkCmdFillBuffer" else real)
+hook.__enter__()
 """
 FILL_CRASHES = """
 import os
-from aiogpu._backends.vulkan.steps import Fill
-Fill.encode = lambda *_: os.write(2, b"last words") and os.abort()
+from aiogpu._testing.functions import wrapped
+crash = lambda *_: os.write(2, b"last words") and os.abort()
+hook = wrapped(lambda name, real: crash if name == "vkCmdFillBuffer" else real)
+hook.__enter__()
 """
 # It happens as soon as the loader is given the manifest `bad.json`.
 BAD_DRIVER = """

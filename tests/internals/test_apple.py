@@ -1,28 +1,29 @@
 """What Apple's OpenCL and MoltenVK need, on the drivers at hand, made to fail as those do."""
 
+import ctypes
 import dataclasses
 import struct
 
+import anyio
 import numpy as np
 import pytest
 
 import aiogpu
 from aiogpu._backends.opencl import context, devices
-from aiogpu._backends.opencl.api import INVALID_OPERATION
 from aiogpu._backends.opencl.quirks import quirks_of
-from aiogpu._runtime import completion, driver
-from aiogpu._runtime.staging import SMALL
-from aiogpu._scheduling.window import Batch, Window
+from aiogpu._core.core import SMALL_TRANSFER as SMALL
+from aiogpu._testing import Calls
 from tests.conformance.core import holds, one_loop
 from tests.conftest import SELECTORS
-from tests.kernels import kernel
+from tests.kernels import kernel, until
 
 pytestmark = [pytest.mark.anyio, one_loop]
+INVALID_OPERATION = -59
 APPLE = quirks_of("Apple")
 
 
 @pytest.fixture
-async def apple(anyio_backend, monkeypatch):
+async def apple(anyio_backend, monkeypatch, hooks):
     def quirks(platform):
         own = quirks_of(platform)
         return dataclasses.replace(own, fills_fail=APPLE.fills_fail, prefers_command_buffers=True)
@@ -30,24 +31,21 @@ async def apple(anyio_backend, monkeypatch):
     monkeypatch.setattr(context, "quirks_of", quirks)
     monkeypatch.setattr(devices, "quirks_of", lambda platform: APPLE)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
-        functions = gpu._engine.backend.context
-        functions.quick.clEnqueueFillBuffer = lambda *_: INVALID_OPERATION
+        hooks["clEnqueueFillBuffer"] = lambda *_: INVALID_OPERATION
         if gpu.info.kind == "cpu":
-            functions.blocking.clCreateProgramWithBinary = lambda *_: pytest.fail("a binary")
+            hooks["clCreateProgramWithBinary"] = lambda *_: pytest.fail("a binary")
         yield gpu
 
 
 @pytest.fixture
-async def copies(vulkan_gpu):
+def copies(hooks):
     """Source offset, target offset and size of each region that is copied."""
-    api, regions = vulkan_gpu._engine.backend.context.quick, []
-    copy = api.vkCmdCopyBuffer
 
-    def note(recording, source, target, count, where):
-        regions.extend(struct.iter_unpack("3Q", where))
-        copy(recording, source, target, count, where)
+    def note(copy, commands, source, target, count, where):
+        regions.extend(struct.iter_unpack("3Q", ctypes.string_at(where, 24 * (count & 0xFFFFFFFF))))
+        copy(commands, source, target, count, where)
 
-    api.vkCmdCopyBuffer = note
+    regions, hooks["vkCmdCopyBuffer"] = [], note
     return regions
 
 
@@ -106,7 +104,7 @@ async def test_a_linked_program_loads_from_source(apple):
 
 
 @pytest.mark.parametrize("size", [7, 1001, SMALL - 1, SMALL, 4 * SMALL + 3])
-async def test_transfers_and_copies_go_by_whole_words(vulkan_gpu, copies, size):
+async def test_transfers_and_copies_go_by_whole_words(copies, vulkan_gpu, size):
     values = np.random.default_rng(0).integers(1, 256, size, "u1")
     for start in range(4):
         x, y = [await vulkan_gpu.zeros(size + 8, "u1") for _ in range(2)]
@@ -118,16 +116,26 @@ async def test_transfers_and_copies_go_by_whole_words(vulkan_gpu, copies, size):
     assert copies and odd_bytes(copies) < 8
 
 
-async def test_fills_go_by_whole_words(vulkan_gpu, copies):
+async def test_fills_go_by_whole_words(copies, vulkan_gpu):
     for width in (1, 2, 3, 6, 7, 4095):
         assert await fills_like_numpy(vulkan_gpu, width, 100_000 // width)
     assert copies and odd_bytes(copies) < 8
 
 
-@pytest.mark.backends("vulkan")
-async def test_batches_and_transfers_together_stay_within_64_submissions(anyio_backend):
-    window, priority = Window(capacity=1 << 20, batch_capacity=1), 0
-    while window.room(priority)[0]:
-        window.enter(Batch(priority))
-        priority += 1  # each more urgent than the last
-    assert len(window.batches) + completion._COPIES + 2 * driver.MOST_COPIERS <= 64
+async def test_batches_and_transfers_together_stay_within_64_submissions(tap, vulkan_gpu):
+    gpu, size = vulkan_gpu, 2 * SMALL
+    host, buffers = await gpu.pinned(size, "u1"), [await gpu.empty(size, "u1") for _ in range(90)]
+    tap.stall()
+    tap.reset()
+    async with anyio.create_task_group() as group:
+        for buffer in buffers[:50]:
+            group.start_soon(buffer.write, host)
+        for buffer in buffers[50:]:
+            task = buffer[:4].fill(1)
+            await until(lambda task=task: task.status == "running")
+        await until(lambda: tap.count(Calls.FLUSH) >= 60)
+        polls = tap.count(Calls.POLL)
+        await until(lambda: tap.count(Calls.POLL) > polls + 20)
+        submitted = tap.count(Calls.FLUSH)
+        tap.resume()
+    assert submitted <= 64

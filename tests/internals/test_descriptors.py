@@ -1,8 +1,7 @@
-"""Vulkan's descriptor sets are written once for each set of buffers, and not at all if pushed."""
+"""Vulkan's descriptors are pushed where that can be done, and else their pools are recycled."""
 
 import pytest
 
-from aiogpu._backends.vulkan.descriptors import Descriptors
 from tests.conformance.core import holds, one_loop
 from tests.kernels import kernel
 
@@ -10,12 +9,14 @@ pytestmark = [pytest.mark.anyio, one_loop]
 
 
 @pytest.mark.parametrize("overrides", [{}, {"push_descriptors": False}], ids=["push", "sets"])
-async def test_launches_on_alternating_buffers_write_each_set_once(vulkan_gpu, monkeypatch):
-    gpu, written, write = vulkan_gpu, [], Descriptors.write
-    monkeypatch.setattr(Descriptors, "write", lambda *a: written.append(1) or write(*a))
+async def test_many_launches_need_few_descriptor_pools(tap, vulkan_gpu):
+    gpu = vulkan_gpu
     add = await kernel(gpu, "add")
     buffers = [await gpu.zeros(64, "i4") for _ in range(2)]
-    for index in range(5000):
-        add(64, buffers[index % 2], index, 64)
-    assert await holds(buffers[1], sum(range(1, 5000, 2)))
-    assert len(written) == (0 if gpu._engine.backend.context.max_push_descriptors else 2)
+    for index in range(1500):
+        task = add(64, buffers[index % 2], index, 64)
+        if index % 50 == 0:
+            await task
+    assert await holds(buffers[1], sum(range(1, 1500, 2)))
+    pools = tap.calls["vkCreateDescriptorPool"]
+    assert not pools if gpu._engine.backend.context.max_push_descriptors else 0 < pools < 12

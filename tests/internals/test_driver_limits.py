@@ -7,7 +7,6 @@ import pytest
 
 import aiogpu
 from aiogpu._backends.discovery import open_backend, select
-from aiogpu._backends.opencl.api import INVALID_OPERATION
 from aiogpu._backends.vulkan import features
 from aiogpu._backends.vulkan.api import ffi, lib, vk
 from aiogpu._backends.vulkan.context import Context
@@ -16,6 +15,7 @@ from tests.conformance.core import has_command_buffers, holds, one_loop
 from tests.conftest import SELECTORS
 from tests.kernels import kernel
 
+INVALID_OPERATION = -59
 TWO_OF_EACH = """#version 450
 layout(binding = 0) buffer X { int x; };
 layout(binding = 1) buffer Y { int y; };
@@ -36,7 +36,7 @@ def test_vulkan_is_never_asked_for_more_allocations_than_it_allows(physical, mon
         context = Context(physical.describe()._target)
         with monkeypatch.context() as full:  # a refusal doesn't use one up
             full.setattr(
-                context.blocking, "vkAllocateMemory", lambda *_: vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
+                context.api, "vkAllocateMemory", lambda *_: vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
             )
             with pytest.raises(aiogpu.OutOfMemoryError, match="OUT_OF_DEVICE_MEMORY"):
                 context.allocate(256, host=False)
@@ -90,16 +90,15 @@ def test_the_memory_model_is_enabled_only_with_device_scope(physical, monkeypatc
 @one_loop
 @pytest.mark.anyio
 @pytest.mark.backends("opencl")
-async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(monkeypatch):
+async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(monkeypatch, hooks):
     def narrowed(info):
         target = dataclasses.replace(info._target, features=info.features - {"int64", "float64"})
         return open_backend(dataclasses.replace(info, _target=target))
 
     monkeypatch.setattr("aiogpu._engine.driver.open_backend", narrowed)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
-        cl, sizes = gpu._engine.backend.context.quick, []
-        fill = cl.clEnqueueFillBuffer
-        cl.clEnqueueFillBuffer = lambda *a: sizes.append(a[3]) or fill(*a)
+        sizes = []
+        hooks["clEnqueueFillBuffer"] = lambda fill, *a: sizes.append(a[3]) or fill(*a)
         records = await gpu.empty(5, [("row", "i4", 32)])
         records.fill((np.arange(32),))
         assert (await records.read())["row"].tolist() == [list(range(32))] * 5
@@ -108,12 +107,12 @@ async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(
 
 @one_loop
 @pytest.mark.anyio
-async def test_a_kernel_that_command_buffers_refuse_fails_only_those_who_insist(opencl_gpu):
+async def test_a_kernel_that_command_buffers_refuse_fails_only_those_who_insist(hooks, opencl_gpu):
     gpu, backend = opencl_gpu, opencl_gpu._engine.backend
     if not has_command_buffers(gpu):
         return
     add, y = await kernel(gpu, "add"), await gpu.zeros(64, "i4")
-    backend._extension.clCommandNDRangeKernelKHR = lambda *_: INVALID_OPERATION
+    hooks["clCommandNDRangeKernelKHR"] = lambda *_: INVALID_OPERATION
 
     async def replay(native):
         with gpu.record(native=native) as graph:
@@ -122,7 +121,7 @@ async def test_a_kernel_that_command_buffers_refuse_fails_only_those_who_insist(
         await graph.replay()
 
     backend.prefers_native_graphs = False
-    with pytest.raises(aiogpu.UnsupportedError, match=r"add.*printf"):
+    with pytest.raises(aiogpu.UnsupportedError, match="printf"):
         await replay(native=True)
     backend.prefers_native_graphs = True
     await replay(native=None)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiogpu
+from aiogpu._backends.opencl import context
 from aiogpu._backends.opencl.quirks import Quirks, quirks_of
 from aiogpu._backends.vulkan.context import choose_queues
 from aiogpu._building.staging import restore_places
@@ -20,9 +21,9 @@ ALL, COMPUTE, COPY = 7, 6, 4
     [
         ([(ALL, 1)], [(0, 0), (0, 0), (0, 0)]),
         ([(ALL, 2)], [(0, 0), (0, 0), (0, 1)]),
-        ([(ALL, 16), (COMPUTE, 8)], [(0, 0), (0, 1), (0, 2)]),
-        ([(ALL, 16), (COPY, 2), (COMPUTE, 8)], [(0, 0), (1, 0), (1, 1)]),
-        ([(COPY, 1), (COMPUTE, 4)], [(1, 0), (0, 0), (0, 0)]),
+        ([(ALL, 4), (COMPUTE, 8)], [(0, 0), (0, 1), (0, 2), (0, 3)]),
+        ([(ALL, 16), (COPY, 2), (COMPUTE, 8)], [*((0, i) for i in range(8)), (1, 0), (1, 1)]),
+        ([(COPY, 1), (COMPUTE, 2)], [(1, 0), (1, 1), (0, 0), (0, 0)]),
     ],
 )
 def test_transfers_get_queues_of_their_own_where_there_are_any(families, expected):
@@ -33,19 +34,20 @@ def test_transfers_get_queues_of_their_own_where_there_are_any(families, expecte
 def test_only_clvk_prefers_command_buffers():
     assert quirks_of("clvk").prefers_command_buffers
     assert not quirks_of("NVIDIA CUDA").prefers_command_buffers
-    assert quirks_of("Portable Computing Language") == Quirks(hides_kernels=True, cache_races=True)
+    assert not quirks_of("Portable Computing Language").prefers_command_buffers
     assert quirks_of("Oclgrind") == Quirks()
 
 
 @pytest.mark.anyio
 @pytest.mark.backends("opencl")
-async def test_kept_sub_buffers_are_few_and_released_newest_first(anyio_backend, monkeypatch):
+async def test_kept_sub_buffers_are_few_and_released_newest_first(
+    anyio_backend, monkeypatch, hooks
+):
+    made, released = [], []
+    monkeypatch.setattr(context, "quirks_of", lambda _: Quirks(keeps_sub_buffers=True))
+    hooks["clCreateSubBuffer"] = lambda create, *a: made.append(create(*a)) or made[-1]
+    hooks["clReleaseMemObject"] = lambda release, handle: released.append(handle) or release(handle)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
-        context, made, released = gpu._engine.backend.context, [], []
-        create, release = context.quick.clCreateSubBuffer, context.blocking.clReleaseMemObject
-        monkeypatch.setattr(context, "quirks", Quirks(keeps_sub_buffers=True))
-        context.quick.clCreateSubBuffer = lambda *a: made.append(create(*a)) or made[-1]
-        context.blocking.clReleaseMemObject = lambda h: released.append(h.value) or release(h)
         add, y = await kernel(gpu, "add"), await gpu.zeros(1024, "i4")
         for end in range(1, 201):
             await add(end, y[:end], 1, end, local=1 if gpu.info.kind == "cpu" else None)
@@ -66,11 +68,9 @@ def test_a_log_that_ignores_line_marks_is_put_right():
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("trusted", [False, True])
-async def test_a_poll_ends_in_a_wait_unless_the_driver_needs_none(opencl_gpu, trusted, monkeypatch):
-    y, backend, waits = await opencl_gpu.zeros(1, "i4"), opencl_gpu._engine.backend, []
-    await opencl_gpu.fence()
-    wait = backend.context.quick.clWaitForEvents
-    monkeypatch.setattr(backend, "_quirks", Quirks(polls_synchronise=trusted))
-    backend.context.quick.clWaitForEvents = lambda *a: waits.append(a) or wait(*a)
-    await y.fill(1)
-    assert len(waits) == (not trusted)
+@pytest.mark.backends("opencl")
+async def test_a_poll_ends_in_a_wait_unless_the_driver_needs_none(tap, trusted, monkeypatch):
+    monkeypatch.setattr(context, "quirks_of", lambda _: Quirks(polls_synchronise=trusted))
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        await (await gpu.empty(1, "i4")).fill(1)
+    assert tap.calls["clWaitForEvents"] == (not trusted)

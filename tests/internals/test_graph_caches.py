@@ -3,7 +3,8 @@
 import pytest
 
 from aiogpu import Slot
-from aiogpu._runtime.plan import Plan
+from aiogpu._engine import variants
+from aiogpu._engine.calls import Call
 from tests import kernels
 from tests.conformance.core import has_command_buffers, holds, one_loop
 
@@ -13,9 +14,8 @@ pytestmark = [pytest.mark.anyio, one_loop]
 @pytest.mark.parametrize("native", [True, False], ids=["native", "plain"])
 async def test_alternating_between_buffers_records_each_once(gpu, native, monkeypatch):
     add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
-    backend, recorded, other = gpu._engine.backend, [], await gpu.zeros(64, "i4")
-    real = backend.record
-    monkeypatch.setattr(backend, "record", lambda *args: recorded.append(1) or real(*args))
+    real, recorded, other = variants.Planner, [], await gpu.zeros(64, "i4")
+    monkeypatch.setattr(variants, "Planner", lambda: recorded.append(1) or real())
     with gpu.record(native=native and (has_command_buffers(gpu) or None)) as graph:
         add(64, Slot("y", y), 1, 64)
     for _ in range(10):
@@ -27,11 +27,11 @@ async def test_alternating_between_buffers_records_each_once(gpu, native, monkey
 
 async def test_ending_and_rebinding_a_long_graph_leave_most_calls_for_later(gpu, monkeypatch):
     add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
-    other, checked, prepare = await gpu.zeros(64, "i4"), [], Plan.prepare
+    other, checked, prepare = await gpu.zeros(64, "i4"), [], Call.resolve
     with gpu.record() as graph:
         for value in range(500):
             add(64, Slot("y", y), value, 64)
-        monkeypatch.setattr(Plan, "prepare", lambda *a: checked.append(a) or prepare(*a))
+        monkeypatch.setattr(Call, "resolve", lambda *a: checked.append(a) or prepare(*a))
     assert not checked
     graph.replay(y=other)
     assert len(checked) == 1

@@ -1,14 +1,16 @@
-"""The tap tells the loop's calls from those of other threads."""
+"""The loop's thread calls no driver."""
 
 import pytest
 
 from aiogpu._testing import Calls
 from tests.conformance.core import one_loop
+from tests.robustness import errands
 
 
 @one_loop
 @pytest.mark.anyio
-async def test_the_loop_submits_and_a_thread_allocates(tap, gpu):
-    await (await gpu.empty(64, "i4")).fill(1)
-    assert tap.on_loop & set(Calls.FLUSH)
-    assert tap.count(Calls.ALLOCATE) and not tap.on_loop & set(Calls.ALLOCATE)
+async def test_only_the_devices_own_threads_call_the_driver(tap, gpu):
+    for errand in errands.ALL:
+        await errand(gpu)
+    assert tap.count(Calls.FLUSH) and tap.count(Calls.POLL) and tap.count(Calls.ALLOCATE)
+    assert not tap.on_loop

@@ -9,14 +9,15 @@ from tests.kernels import kernel
 
 @one_loop
 @pytest.mark.anyio
-async def test_a_trace_that_is_off_costs_nothing(gpu, monkeypatch):
+async def test_a_trace_that_is_off_costs_nothing(tap, gpu):
     add, y = await kernel(gpu, "add"), await gpu.zeros(4, "i4")
     async with gpu.trace():
         add(4, y, 1, 4)
-    monkeypatch.delattr(type(gpu._engine.backend), "timings")
-    task = add(4, y, 1, 4)
-    assert task._command.extra is None
-    await task
+    timing = ("clGetEventProfilingInfo", "vkCmdWriteTimestamp")
+    assert tap.count(timing)
+    tap.reset()
+    await add(4, y, 1, 4)
+    assert not tap.count(timing)
 
 
 @pytest.mark.parametrize("rate", [1, 1 + 5e-5, 1 - 5e-5])

@@ -1,11 +1,12 @@
 """A scheduler with no device behind it."""
 
-from aiogpu._errors import Error
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.ranges import FILLED, Memory, Span
 from aiogpu._scheduling.scheduler import Scheduler
 from aiogpu._scheduling.window import Window
 from aiogpu._scheduling.work import Command, Cost, Failure, Op
+
+from aiogpu._errors import Error
 
 
 def memory(size=100, content=FILLED):

@@ -3,10 +3,10 @@
 import random
 
 import pytest
-
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.plan import arrange, combine
 from aiogpu._scheduling.work import DONE, FAILED, PENDING, RUNNING, WITHDRAWN
+
 from tests.scheduling.bench import Bench, conflict, memory, operation, part
 
 SIZE = 8

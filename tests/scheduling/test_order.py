@@ -1,9 +1,9 @@
 """Dependencies, holds, priorities and fences, one rule at a time."""
 
 import pytest
-
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.work import DONE, PENDING, RUNNING
+
 from tests.scheduling.bench import Bench, memory, operation, part
 
 

@@ -1,7 +1,6 @@
 """How much goes to the driver at once."""
 
 import pytest
-
 from aiogpu._scheduling.ledger import Lane
 from aiogpu._scheduling.window import (
     MOST_BATCHES,
@@ -11,6 +10,7 @@ from aiogpu._scheduling.window import (
     URGENT_SECONDS,
 )
 from aiogpu._scheduling.work import DONE, Cost
+
 from tests.scheduling.bench import Bench, memory, operation
 
 

@@ -1,10 +1,10 @@
 """Taking commands back, and what failed ones leave behind."""
 
 import pytest
-
-from aiogpu._errors import DependencyError, Error, WithdrawnError
 from aiogpu._scheduling.ranges import BLANK
 from aiogpu._scheduling.work import DONE, FAILED, WITHDRAWN
+
+from aiogpu._errors import DependencyError, Error, WithdrawnError
 from tests.scheduling.bench import Bench, memory, part
 
 

@@ -5,12 +5,10 @@ from ctypes import c_void_p
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.opencl import api, command_buffers, from_source, kernels
+from aiogpu._backends.opencl import api, command_buffers, from_source, kernels, player
 from aiogpu._backends.opencl.context import Context, MemoryObject
-from aiogpu._backends.opencl.player import NO_COMMAND_BUFFER_STATUS, OpenCLPlayer
 from aiogpu._backends.seam import must_share_cores
-from aiogpu._core.core import Op
-from aiogpu._core.player import Player
+from aiogpu._core import Op, Player
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
 
 
@@ -33,7 +31,7 @@ class OpenCLBackend:
         except Error:
             context.close()
             raise
-        self._player = OpenCLPlayer(
+        self._player = player.OpenCLPlayer(
             context.api.address_of,
             context.handle.value or 0,
             context.device.value or 0,
@@ -57,7 +55,7 @@ class OpenCLBackend:
         return self._load(self.context, part)
 
     def refusal(self, status: int, op: Op | None) -> Error:
-        if status == NO_COMMAND_BUFFER_STATUS:
+        if status == player.NO_COMMAND_BUFFER_STATUS:
             return UnsupportedError(
                 "the driver's command buffers don't take one of this graph's kernels, perhaps "
                 "because it calls printf; leave `native` out"

@@ -11,7 +11,7 @@ from aiogpu._backends.opencl.api import Functions, check, create
 from aiogpu._backends.opencl.devices import find
 from aiogpu._backends.opencl.quirks import quirks_of
 from aiogpu._backends.seam import Garbage
-from aiogpu._core.player import Allocation
+from aiogpu._core import Allocation
 
 
 class Handles:

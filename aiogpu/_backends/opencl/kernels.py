@@ -5,12 +5,11 @@ from ctypes import byref, c_size_t
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
-from aiogpu._backends.opencl import api
+from aiogpu._backends.opencl import api, player
 from aiogpu._backends.opencl.api import check, create
 from aiogpu._backends.opencl.context import Context, Owned
-from aiogpu._backends.opencl.player import OpenCLCode
 from aiogpu._backends.seam import value_places
-from aiogpu._core.player import Code
+from aiogpu._core import Code
 from aiogpu._languages.signature import Signature
 
 
@@ -32,7 +31,7 @@ class Kernel:
         self.code: Code | None = None
         if not signature.unsupported:
             parameters = [places.get(index) for index in range(len(signature.parameters))]
-            self.code = OpenCLCode(
+            self.code = player.OpenCLCode(
                 self.handle.value or 0, program.handle.value or 0, name, parameters
             )
 

@@ -6,12 +6,10 @@ from typing import Any
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import must_share_cores
-from aiogpu._backends.vulkan import pipelines
+from aiogpu._backends.vulkan import pipelines, player
 from aiogpu._backends.vulkan.api import classify, number, vk
 from aiogpu._backends.vulkan.context import BoundBuffer, Context
-from aiogpu._backends.vulkan.player import VulkanPlayer
-from aiogpu._core.core import Op
-from aiogpu._core.player import Player
+from aiogpu._core import Op, Player
 from aiogpu._errors import DeviceLostError, Error
 
 
@@ -39,7 +37,7 @@ class VulkanBackend:
                         "CommandPool", "COMMAND_POOL", flags=flags, queueFamilyIndex=family
                     )
                 )
-            self.player: Player = VulkanPlayer(
+            self.player: Player = player.VulkanPlayer(
                 context.api.address_of,
                 number(context.device),
                 work,

@@ -17,7 +17,7 @@ from aiogpu._backends.vulkan.api import (
     vk,
 )
 from aiogpu._backends.vulkan.devices import physical_devices
-from aiogpu._core.player import WORK_QUEUE_COUNT, Allocation
+from aiogpu._core import WORK_QUEUE_COUNT, Allocation
 from aiogpu._errors import OutOfMemoryError
 
 _USAGE = (

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from aiogpu._backends.artifacts import Part, Target
+from aiogpu._backends.vulkan import player
 from aiogpu._backends.vulkan.api import NULL, Structs, check, ffi, number, vk
 from aiogpu._backends.vulkan.context import Context
 from aiogpu._backends.vulkan.descriptors import Descriptors
-from aiogpu._backends.vulkan.player import VulkanCode
-from aiogpu._core.player import Code
+from aiogpu._core import Code
 from aiogpu._errors import BuildError, DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 from aiogpu._languages.signature import Signature
 
@@ -83,7 +83,7 @@ class Pipeline:
             raise
         except Error as error:
             raise BuildError(f"kernel {self.signature.name!r}: {error}") from error.__cause__
-        self.code = VulkanCode(
+        self.code = player.VulkanCode(
             number(self._objects.adopt("Pipeline", out[0])),
             number(layout),
             self.push_size,

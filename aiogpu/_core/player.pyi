@@ -1,0 +1,59 @@
+from typing import Any
+
+from typing_extensions import disjoint_base
+
+STOPPED_STATUS: int
+WORK_QUEUE_COUNT: int
+
+def clock() -> float:
+    """Seconds on the clock of a submission's times."""
+
+@disjoint_base
+class Allocation:
+    """One allocation of the driver's, which a backend makes and frees."""
+
+    def __init__(self, size: int, handle: int, address: int = 0) -> None: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def address(self) -> int:
+        """Where the host sees it; 0 for device memory."""
+
+@disjoint_base
+class Code:
+    """A loaded kernel, in the form that its backend's player takes."""
+
+@disjoint_base
+class Player:
+    """Plays batches into a driver, and watches for their end, without the GIL."""
+
+    queues: int
+    shares_allocations: bool
+    polite: bool
+    in_flight: list[Any]
+    def __init__(
+        self, queues: int, capacity: int, shares_allocations: bool, polite: bool
+    ) -> None: ...
+    def play(self) -> None:
+        """The body of its thread. Returns after `stop`, once all that can be is submitted."""
+
+    def stop(self) -> None: ...
+    def close(self) -> None:
+        """Ends what was still running. Call it after `play` has returned and the device is idle."""
+
+    def copy(
+        self, source: Allocation, start: int, target: Allocation, to: int, size: int, entire: bool
+    ) -> int:
+        """Copies to or from host memory beside other work, and waits. Returns the status."""
+
+    @property
+    def lost_status(self) -> int: ...
+    @property
+    def has_trouble(self) -> bool:
+        """Whether the device is lost, or the driver has refused something."""
+
+    def alert(self) -> None:
+        """Wakes the keeper. Safe from a destructor."""
+
+    def wait_for_news(self) -> bool:
+        """For the keeper: sleeps until an alert, or until a loop's turn is overdue (then True)."""
