@@ -95,7 +95,12 @@ class Pump:
                 return
             self._close(turn)
             more = self._run()
-            if may_poll and (more or core.should_poll()):
+            if turn.loop in core.turns:  # something in there has called `wake`
+                if may_poll:
+                    return
+                self._close(core.turns[turn.loop])
+                more = True
+            elif may_poll and (more or core.should_poll()):
                 self._open(turn.loop)
                 return
             core.stop_polling()
