@@ -1,7 +1,5 @@
 """Taking commands back, and what failed ones leave behind."""
 
-import pytest
-
 from aiogpu._core.core import StreamState
 from aiogpu._engine.failures import unseen_in
 from aiogpu._errors import DependencyError, Error, WithdrawnError
