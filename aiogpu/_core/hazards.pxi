@@ -47,11 +47,27 @@ cdef class Readers:
         if self.epoch != memory.epoch:
             truncate(&self.writes, 0)
             truncate(&self.reads, 0)
-            part_writers(memory, start, end, &self.writes)
+            self.find_writes(memory, start, end)
             for index in range(compact(&self.commands)):
                 push(&self.reads, command_at(&self.commands, index))
             self.epoch, self.last = memory.epoch, NEITHER
         return 0
+
+    cdef int find_writes(self, Memory memory, int64_t start, int64_t end) except -1:
+        """A view that grows by a row at each step takes over the run of the step before."""
+        cdef Readers inner = None
+        cdef int64_t low = memory.read_start, high = memory.read_end
+        cdef int index
+        if memory.part_readers is not None and start <= low and high <= end:
+            inner = memory.part_readers.get(low, high)
+        if inner is None or inner.epoch != memory.epoch or not compact(&inner.writes):
+            return part_writers(memory, start, end, &self.writes)
+        if not command_at(&inner.writes, 0).seq:  # two joins with one number would have no order
+            return part_writers(memory, start, end, &self.writes)
+        for index in range(inner.writes.count):
+            push(&self.writes, command_at(&inner.writes, index))
+        part_writers(memory, start, low, &self.writes)
+        return part_writers(memory, high, end, &self.writes)
 
     cdef int read(self, Command command, Memory memory, int64_t start, int64_t end) except -1:
         if memory.writers is None:
@@ -62,7 +78,7 @@ cdef class Readers:
             if self.last == A_WRITE:
                 truncate(&self.reads, 0)
             push_compacting(&self.reads, command)
-            self.last = A_READ
+            self.last, memory.read_start, memory.read_end = A_READ, start, end
         return push_compacting(&self.commands, command)
 
     cdef int write_part(self, Command command, Memory memory, int64_t start,
@@ -112,7 +128,7 @@ cdef int follow_run(Command command, Refs* run) except -1:
 cdef int part_writers(Memory memory, int64_t start, int64_t end, Refs* writers) except -1:
     cdef Found found
     cdef int index
-    if memory.writers is not None:
+    if memory.writers is not None and start < end:
         found = memory.writers.find(start, end)
         for index in range(found.ranges.count):
             if is_unfinished(<PyObject*>found.at(index).value):

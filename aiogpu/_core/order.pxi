@@ -327,17 +327,22 @@ cdef class Order:
         return 0
 
     cdef int let_go(self, Command command) except -1:
-        """Stops counting it among the dependants of others."""
-        cdef Command dep
+        """Stops counting it among the dependants of others, and ends the joins left with none."""
+        cdef Found unneeded = Found.__new__(Found)
+        cdef Command dep, first = command
         cdef int index
-        for index in range(command.deps.count):
-            dep = command_at(&command.deps, index)
-            dep.dependants -= 1
-            if dep.role == JOIN and dep.state == PENDING and not dep.dependants:
-                self.let_go(dep)
-                self.release_waiters(dep)
-                self.end(dep, WITHDRAWN)
-        return 0
+        while True:
+            for index in range(command.deps.count):
+                dep = command_at(&command.deps, index)
+                dep.dependants -= 1
+                if dep.role == JOIN and dep.state == PENDING and not dep.dependants:
+                    push(&unneeded.ranges, dep)
+            if command is not first:
+                self.end(command, WITHDRAWN)
+            if not unneeded.ranges.count:
+                return 0
+            command = pop(&unneeded.ranges)
+            self.release_waiters(command)
 
     cdef inline void start(self, Command command) noexcept:
         command.state = RUNNING

@@ -125,6 +125,17 @@ class Run:
             self.add(operation([read]) if reads else operation([], [byte]), stream=stream)
         self.add(operation([read] * rng.randrange(2), [byte] * rng.randrange(2)), stream=stream)
 
+    def queue_growing(self):
+        """Each step writes one more byte, and reads all so far."""
+        rng, whole = self.rng, self.rng.choice(self.memories)
+        for at in range(rng.randrange(4), rng.randint(10, SIZE)):
+            byte, reads = part(whole, at, at + 1), [part(whole, 0, at), part(whole, 0, at + 1)]
+            if rng.random() < 0.2:
+                self.add(operation(reads, [byte] * rng.randrange(2)))
+            else:
+                self.add(operation([], [byte]))
+                self.add(operation(reads[1:]))
+
     def queue_graph(self):
         ops = [random_operation(self.rng, self.memories) for _ in range(3)]
         parts = self.rng.randint(2, 3)
@@ -318,6 +329,7 @@ class Run:
         weights = {
             self.queue: 20,
             self.queue_run: rng.choice([0, 1, 3]),
+            self.queue_growing: rng.choice([0, 1]),
             self.queue_graph: 0.3,
             self.gate: 0.7,
             self.fence: 1,

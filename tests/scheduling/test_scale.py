@@ -36,6 +36,11 @@ def rows_then_reads_of_a_view(x):
     return [operation(writes=[row]) for row in rows(x)] + [operation([part(x, 1, N)])] * N
 
 
+def rows_and_reads_of_all_so_far(x):
+    steps = [(operation(writes=[row]), operation([part(x, 0, row.end)])) for row in rows(x)]
+    return [op for step in steps for op in step]
+
+
 def reads_of_rows_and_of_all(x):
     return [operation(writes=[x]), *(operation([row, x]) for row in rows(x)), operation([], [x])]
 
@@ -57,6 +62,23 @@ def test_each_command_has_a_few_dependencies_on_average(pattern):
     assert sum(command.dependants for command in commands) <= 4 * len(commands)
     assert bench.ready <= len(commands) + 4  # the others are joins
     assert len(bench.finish()) == len(commands)
+
+
+def test_a_view_that_grows_does_not_follow_each_row_again():
+    bench, ops = Bench(), rows_and_reads_of_all_so_far(memory(N))
+    commands = [bench.queue(op) for op in ops]
+    assert sum(command.dependants for command in commands) <= 10 * N
+    assert sorted(bench.finish(), key=lambda command: command.seq) == commands
+
+
+def test_a_line_of_joins_goes_with_the_last_reader_that_needed_it():
+    bench, x, readers = Bench(), memory(N), []
+    for row in range(x.end):
+        bench.queue(writes=[part(x, row, row + 1)])
+        readers.append(bench.queue(reads=[part(x, 0, row + 1)]))
+    assert all(bench.withdraw(reader) for reader in readers[:-1])
+    assert bench.withdraw(readers[-1])
+    assert bench.ready == x.end
 
 
 def blocks_left_by(step):
