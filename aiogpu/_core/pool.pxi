@@ -80,7 +80,7 @@ cdef class MemoryPool:
             self.by_address[allocation.address] = slab
 
     def trim(self, int64_t keep):
-        """Gives up unused slabs until at most `keep` bytes are pooled. Returns their allocations."""
+        """Returns the allocations of unused slabs, until at most `keep` bytes are pooled."""
         cdef SizeClass kind
         cdef Block block, last
         cdef Slab slab
@@ -202,10 +202,17 @@ cdef class MemoryPool:
                 break
             candidate = (<Memory>candidate).older
         # Else the stream waits for its own earlier work, if that saves enough.
-        if old is None and kind.oldest != kind.newest:
-            if not kind.free.count or memory.size >= WORTH_A_WAIT:
-                if is_free_to_run(<Memory>kind.oldest, stream, before):
-                    old = <Memory>kind.oldest
+        if old is None and (not kind.free.count or memory.size >= WORTH_A_WAIT):
+            candidate = kind.oldest
+            for _ in range(3):
+                if candidate == kind.newest:  # left alone, so that two can be in use at a time
+                    break
+                if is_free_to_run(<Memory>candidate, stream, before):
+                    old = <Memory>candidate
+                    break
+                candidate = (<Memory>candidate).newer
+            else:  # these may stay for long, as behind a gate, and must not hide the others
+                (<Memory>kind.oldest).unlist()
         if old is None:
             return False
         old.unlist()
@@ -217,65 +224,69 @@ cdef class MemoryPool:
         return True
 
 
-cdef bint is_plain(Memory memory, int64_t before) noexcept:
-    """Whether its writer and a few readers stand for all its work, and may all be followed."""
+cdef Found last_users(Memory memory, int64_t before):
+    """The few commands that end after all its other work. None unless all may be followed."""
+    cdef Found parts, users = Found.__new__(Found)
+    cdef Command command
     cdef int index
-    if memory.writers is not None or memory.part_readers is not None:
-        return False
-    if memory.writer is not None and not may_follow(memory.writer, before):
-        return False
-    if memory.readers is None:
-        return memory.writer is not None
-    if compact(&memory.readers.commands) > MOST_DIRECT:
-        return False
-    for index in range(memory.readers.commands.count):
-        if not may_follow(command_at(&memory.readers.commands, index), before):
-            return False
-    return memory.writer is not None or memory.readers.commands.count > 0
+    if memory.readers is not None and not add_readers(memory.readers, &users.ranges):
+        return None
+    if memory.part_readers is not None:
+        if memory.part_readers.count > MOST_DIRECT:
+            return None
+        parts = memory.part_readers.find(0, INT64_MAX)
+        for index in range(parts.ranges.count):
+            if not add_readers(parts.at(index).value, &users.ranges):
+                return None
+    if memory.writers is not None and memory.writers.count > MOST_DIRECT:
+        return None
+    part_writers(memory, 0, INT64_MAX, &users.ranges)
+    if not users.ranges.count and memory.writer is not None:  # any others follow it
+        push(&users.ranges, memory.writer)
+    for index in range(users.ranges.count):
+        command = command_at(&users.ranges, index)
+        # Not held work, even for a command that waits for it anyway: that one may be withdrawn,
+        # and then whoever uses the new buffer next would wait for a gate that is none of theirs.
+        if command.seq >= before or (command.holds and command.gated):
+            return None
+    return users if users.ranges.count else None
 
 
-cdef inline bint may_follow(Command command, int64_t before) noexcept:
-    # Not held work, even for a command that waits for it anyway: that one may be withdrawn, and
-    # then whoever uses the new buffer next would wait for a gate that is none of theirs.
-    return command.seq < before and not (command.holds and command.gated and command.state < DONE)
-
-
-cdef inline int last_users(Memory memory) noexcept:
-    return max(0 if memory.readers is None else memory.readers.commands.count, 1)
-
-
-cdef inline Command last_user(Memory memory, int index):
-    """Of a plain memory. Its readers follow its writer."""
-    if memory.readers is None or not memory.readers.commands.count:
-        return memory.writer
-    return command_at(&memory.readers.commands, index)
-
-
-cdef bint is_free_to_run(Memory memory, StreamState stream, int64_t before) noexcept:
+cdef bint add_readers(Readers readers, Refs* users) except -1:
+    """Returns False if that makes too many."""
     cdef int index
-    if not is_plain(memory, before):
+    if readers.is_stale():
+        return True
+    if readers.commands.count > LOOKS or users.count + compact(&readers.commands) > MOST_DIRECT:
         return False
-    for index in range(last_users(memory)):
-        if last_user(memory, index).stream is not stream:
-            return False
+    for index in range(readers.commands.count):
+        push(users, command_at(&readers.commands, index))
     return True
 
 
-cdef bint is_behind(Op op, Memory memory, int64_t before) noexcept:
+cdef bint is_free_to_run(Memory memory, StreamState stream, int64_t before) except -1:
+    cdef Found users = last_users(memory, before)
+    cdef int index
+    for index in range(0 if users is None else users.ranges.count):
+        if command_at(&users.ranges, index).stream is not stream:
+            return False
+    return users is not None
+
+
+cdef bint is_behind(Op op, Memory memory, int64_t before) except -1:
     """Whether the operation is going to depend on all the work that uses this memory."""
+    cdef Found users = last_users(memory, before)
     cdef Access* access
     cdef int user, index, looks = LOOKS
-    if not is_plain(memory, before):
-        return False
-    for user in range(last_users(memory)):
+    for user in range(0 if users is None else users.ranges.count):
         for index in range(min(op.count, LOOKS)):
             access = &op.step.accesses[index]
             if access.flags & (READS | WRITES):
-                if leads_to(memory_of(access).writer, last_user(memory, user), &looks):
+                if leads_to(memory_of(access).writer, command_at(&users.ranges, user), &looks):
                     break
         else:
             return False
-    return True
+    return users is not None
 
 
 cdef bint leads_to(Command command, Command goal, int* looks) noexcept:
