@@ -56,7 +56,7 @@ def test_it_gives_the_result_of_a_coroutine(plain, n):
 def test_it_takes_each_of_our_awaitables(plain):
     program = plain.build(kernels.source(plain.backend, "add"))
     assert blocking(program) is program
-    (add,), y = program.kernels.values(), blocking(plain.zeros(64, "i4"))
+    add, y = program.kernels.get("add") or program.main, blocking(plain.zeros(64, "i4"))
     with plain.record() as graph:
         add(64, y, 1, 64)
         other = blocking(plain.empty(64, "i4"))

@@ -14,7 +14,7 @@ from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedErr
 
 class OpenCLBackend:
     window = 2048
-    batch_size = 128
+    batch_size = 256
     slab_size = 4 << 20
     # Some drivers order whole memory objects between queues, so what may go by another has its own.
     max_slab_block = 256 << 10
