@@ -28,6 +28,14 @@ on_swiftshader() {
         tests/{conformance,robustness,serving} "$@"
 }
 
+on_sanitizers() {
+    if get_sanitizer address; then
+        sanitized address "$@"
+    else
+        leave_out "the sanitizers (they need Linux, and GCC with libasan and libubsan)"
+    fi
+}
+
 # Prints the path of a Python of that version, which is fetched if need be and if possible.
 get_python() {
     local version=$1 name prefix=$venv/python$1
@@ -42,10 +50,10 @@ get_python() {
     has uv && uv python install -q "$version" && uv python find "$version"
 }
 
-# Fails if some package has no wheel for that Python yet.
+# Fails if some package has no wheel for that Python yet. Compiles the core for it, in place.
 install_wheels() {
     "$1/bin/python" -m pip install -q --disable-pip-version-check --only-binary :all: \
-        -e "${root}[$2]" >"$1/install.log" 2>&1
+        -e "${root}[$2]" "${@:3}" >"$1/install.log" 2>&1
 }
 
 on_newest_python() {
@@ -54,7 +62,7 @@ on_newest_python() {
     for ((minor = $(date +%Y) - 2011; minor >= 12; minor--)); do
         if ! base=$(get_python "3.$minor"); then
             say "Python 3.$minor can't be had."
-        elif "$base" -m venv --clear "$newest" && install_wheels "$newest" core-test; then
+        elif "$base" -m venv --clear "$newest" && install_wheels "$newest" core-test --dry-run; then
             break
         else
             leave_out "Python 3.$minor ($(grep ERROR "$newest/install.log" | tail -n 1))"
@@ -64,7 +72,15 @@ on_newest_python() {
         leave_out "the newest Python and NumPy (install Python 3.12 or newer, conda or uv)"
         return
     fi
+    # The wheels exist, so a failure from here on is ours.
+    say "Compiling the core for Python 3.$minor"
+    get_compiler "$newest/bin/python"
+    if ! install_wheels "$newest" core-test; then
+        cat "$newest/install.log" >&2
+        return 1
+    fi
     local skip=""
+    "$newest/bin/python" -m pip install -q --disable-pip-version-check flask >&2 || return
     if ! install_wheels "$newest" slang; then
         leave_out "Slang on Python 3.$minor (slangpy has no wheel for it)"
         skip=--skip-absent

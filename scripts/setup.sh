@@ -5,6 +5,7 @@ root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 python=$venv/bin/python
 export PATH=$venv/bin:$PATH
+source "$root/scripts/compile.sh"
 
 # PoCL runs the linker from binutils.
 opencl_packages=(pocl-opencl-icd binutils)
@@ -40,14 +41,25 @@ make_venv() {
     "$base" -m venv "$venv"
 }
 
+pip_get() { "$python" -m pip install -q --disable-pip-version-check "$@" >&2; }
+
 # Installs the project with one extra, unless that was done from this very pyproject.toml.
 pip_install() {
     local extra=$1 notice=${2:-} stamp=$venv/.installed-$1 state
     state="$root $(cksum <"$root/pyproject.toml")"
     [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] && return
     say "Installing .[$extra] into $venv${notice:+. $notice}"
-    (cd "$root" && "$python" -m pip install -q --disable-pip-version-check -e ".[$extra]" >&2) &&
-        echo "$state" >"$stamp"
+    (cd "$root" && pip_get -e ".[$extra]") && echo "$state" >"$stamp"
+}
+
+# Takes an extra and a notice.
+install_project() {
+    make_venv
+    get_compiler "$python"
+    pip_install "$@"
+    core_is_fresh "$python" || has_cython "$python" || pip_get 'cython>=3.1' 'setuptools>=77'
+    build_core "$python"
+    check_command
 }
 
 # Fails if this is not Debian or Ubuntu, or if we can't become root.
@@ -98,9 +110,7 @@ has_validation_layer() {
 }
 
 set_up_demo() {
-    make_venv
-    pip_install demo
-    check_command
+    install_project demo "The first time, it compiles for a minute or two."
     if ! has glslangValidator && ! has glslc && [[ $(aiogpu devices --json) == *'"vulkan"'* ]]; then
         pip_install slang "Vulkan needs its GLSL compiler." || say "Going on without it."
     fi
@@ -112,9 +122,7 @@ set_up_demo() {
 }
 
 set_up_tests() {
-    make_venv
-    pip_install test "The first time, this takes some minutes."
-    check_command
+    install_project test "The first time, this takes some minutes."
     local tools=() drivers=()
     has git || tools+=(git)
     has glslangValidator || tools+=(glslang-tools)
