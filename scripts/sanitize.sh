@@ -36,7 +36,8 @@ sanitized() {
     # In files, since a test may hide what a process prints, or expect that process to fail.
     local reports=$copy/reports report
     rm -rf "$reports" && mkdir "$reports"
-    local options="log_path='$reports/report':allocator_may_return_null=1"
+    # The drivers' LLVM replaces the stack for signals, which ASan would then fail to free.
+    local options="log_path='$reports/report':allocator_may_return_null=1:use_sigaltstack=0"
     # The sanitizer has to load first, and it looks for C++'s `throw` before any driver brings it.
     local preload
     preload="$(gcc_library "lib${kind:0:1}san.so") libstdc++.so.6"
@@ -53,7 +54,7 @@ sanitized() {
         "$python" -m pytest -n 2 -m "not long" -o testpaths="$tests" "$@") || status=1
     for report in "$reports"/*; do
         # A refused allocation leaves only a warning.
-        grep -sqE '^SUMMARY|ERROR|FATAL|runtime error' "$report" || continue
+        grep -sqv 'WARNING: .*Sanitizer failed to allocate' "$report" || continue
         say "$report"
         cat "$report" >&2
         status=1

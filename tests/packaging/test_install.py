@@ -3,11 +3,12 @@
 Nothing is downloaded. The dependencies are links to those of the environment that runs the tests.
 """
 
+import fcntl
 import os
-import shutil
-import subprocess
+import shlex
 import sys
 import sysconfig
+import tarfile
 import tomllib
 import venv
 import zipfile
@@ -18,33 +19,44 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.docs.pages import ROOT, programs
+from tests.packaging.projects import MODULES, copy_project, run
 
-pytestmark = pytest.mark.needs("git", "hatchling", "pip")
+pytestmark = pytest.mark.needs("Cython", "git", "pip", "setuptools")
+
+PIP = (sys.executable, "-m", "pip")
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
 
-def run(*command, cwd=None, **settings):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "GIT_"))}
-    done = subprocess.run(
-        command, cwd=cwd, env=inherited | settings, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def in_package(*patterns):
+    paths = (path for pattern in patterns for path in (ROOT / "aiogpu").rglob(pattern))
+    return {path.relative_to(ROOT).as_posix() for path in paths}
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
+def sdist(tmp_path_factory):
+    project = copy_project(tmp_path_factory.mktemp("sdist") / "project")
+    code = "from setuptools import build_meta; build_meta.build_sdist('dist')"
+    run(sys.executable, "-c", code, cwd=project)
+    [built] = (project / "dist").iterdir()
+    return built
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory, worker_id):
+    """Made from the sdist, which so proves complete, and only once among parallel runners."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "wheel"
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(folder.glob("*.whl")):
+            run(*PIP, "wheel", *OFFLINE, "-w", folder, sdist)
     [built] = folder.iterdir()
     return built
 
 
 @pytest.fixture
 def git_url(tmp_path):
-    """A repository of the tree as it is now, committed or not."""
-    repository = tmp_path / "repository"
-    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    shutil.copy(ROOT / ".gitignore", repository)
+    repository = copy_project(tmp_path / "repository")
     git = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid")
     for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         run(*git, *command, cwd=repository, GIT_CONFIG_GLOBAL=os.devnull)
@@ -63,16 +75,26 @@ def link_dependencies(distribution, site, extras=()):
             link_dependencies(needed, site, requirement.extras)
 
 
+def test_the_sdist_holds_the_sources_and_nothing_made_from_them(sdist):
+    with tarfile.open(sdist) as archive:
+        names = {each.name.partition("/")[2] for each in archive if each.isfile()}
+    assert {name for name in names if not name.startswith("aiogpu.egg-info/")} == {
+        *in_package("*.py", "*.pyi", "py.typed", "*.pyx", "*.pxi", "*.pxd", "*.h"),
+        *("LICENSE", "MANIFEST.in", "PKG-INFO", "README.md"),
+        *("pyproject.toml", "setup.cfg", "setup.py"),
+    }
+
+
 def test_the_wheel_holds_the_package_and_nothing_else(wheel):
-    assert wheel.name.endswith("-py3-none-any.whl")
+    assert f"-cp3{sys.version_info.minor}-cp3{sys.version_info.minor}-" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     info = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
-    records = ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "licenses/LICENSE")
+    records = ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "top_level.txt")
     assert names == {
-        *(path.relative_to(ROOT).as_posix() for path in (ROOT / "aiogpu").rglob("*.py")),
-        "aiogpu/py.typed",
-        *(f"{info}/{name}" for name in records),
+        *in_package("*.py", "*.pyi", "py.typed"),
+        *(name.replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX") for name in MODULES),
+        *(f"{info}/{name}" for name in (*records, "licenses/LICENSE")),
     }
 
 
@@ -101,12 +123,13 @@ def test_an_install_runs_the_readme_and_the_doctor(origin, request, tmp_path):
     venv.create(home, symlinks=True)
     elsewhere.mkdir()
     python = home / "bin" / "python"
+    tools = str(metadata.distribution("Cython").locate_file(""))
     run(
-        *(sys.executable, "-m", "pip", "--python", python, "install", "--ignore-installed"),
-        *("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"),
+        *(*PIP, "--python", python, "install", "--ignore-installed", "--no-compile", *OFFLINE),
         request.getfixturevalue(origin),
         cwd=elsewhere,
-        PYTHONPATH=sysconfig.get_path("purelib"),  # for hatchling
+        # A wheel needs no compiler, no Cython and no setuptools.
+        **({"CC": "false"} if origin == "wheel" else {"PYTHONPATH": tools}),
     )
     [site] = home.glob("lib/*/site-packages")
     [installed] = metadata.distributions(path=[str(site)])
@@ -114,6 +137,10 @@ def test_an_install_runs_the_readme_and_the_doctor(origin, request, tmp_path):
 
     where = run(python, "-c", "import aiogpu; print(aiogpu.__file__)", cwd=elsewhere)
     assert Path(where.strip()).parent.samefile(site / "aiogpu")
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    _, *smoke_test = shlex.split(settings["tool"]["cibuildwheel"]["test-command"])
+    assert all(name in smoke_test[-1] for name in MODULES)
+    run(python, *smoke_test, cwd=elsewhere)
     (elsewhere / "example.py").write_text(programs(ROOT / "README.md")[0])
     cache = str(tmp_path / "cache")  # empty, so that a build worker has to start
     printed = run(python, "example.py", cwd=elsewhere, AIOGPU_CACHE_DIR=cache)
