@@ -21,7 +21,7 @@ cdef class Core(Scheduler):
     cdef readonly dict turns  # that are open, by loop
     cdef readonly int64_t max_queued  # below zero, nothing may be queued any more
     cdef public double spin_seconds  # for which a lone request is watched without suspending
-    cdef public bint retiring
+    cdef int64_t last_retirable  # batch
     cdef Staging staging
     cdef object current, stage  # context variables
     cdef Turn turn  # the last to be used
@@ -35,7 +35,7 @@ cdef class Core(Scheduler):
         Scheduler.__init__(self, owner, window, player.queues, player.shares_allocations)
         self.player, self.pool, self.pinned, self.staging = player, pool, pinned, Staging(staging)
         self.current, self.stage, self.max_queued = current, stage, max_queued
-        self.observers, self.turns, self.retiring = [], {}, True
+        self.observers, self.turns, self.last_retirable = [], {}, INT64_MAX
         self.staged_cost, self.spin_seconds = Cost(2e-6, True), 100e-6
 
     # Queueing
@@ -303,9 +303,9 @@ cdef class Core(Scheduler):
         cdef double until = clock_seconds() + self.spin_seconds
         cdef Batch batch
         for batch in self.window.batches:
-            if batch.submission.queue >= WORK_QUEUES:
+            if batch.submission.queue >= WORK_QUEUES or batch.number > self.last_retirable:
                 return 0
-        while command.state < DONE and self.window.batches and self.retiring:
+        while command.state < DONE and self.window.batches:
             if shared_get(&self.player.ended) != self.retired:
                 self.reap()
             elif clock_seconds() > until or guard.waiting:
@@ -351,7 +351,7 @@ cdef class Core(Scheduler):
         """Whether the work in flight is so brief that a loop had better look again next turn."""
         cdef double seconds = 0, transfer = 0, waited = clock_seconds() - self.progressed
         cdef Batch batch
-        if not self.window.batches or self.ready or not self.retiring or self.max_queued < 0:
+        if not self.window.batches or self.ready or self.max_queued < 0:
             return False
         if self.player.polite:
             return waited < self.spin_seconds
@@ -362,10 +362,14 @@ cdef class Core(Scheduler):
                 transfer = max(transfer, batch.submission.seconds)
         return waited < 2 * max(transfer, 0 if seconds > POLL_SECONDS else seconds + 100e-6)
 
+    def hold_completions(self, bint on):
+        """For tests: batches that are submitted from now on seem not to end."""
+        self.last_retirable, self.retired = self.batch_count if on else INT64_MAX, -1
+
     def stop_polling(self):
         """From now on the keeper is woken when a batch ends."""
         shared_swap(&self.player.quiet, 0)
-        if shared_get(&self.player.ended) != self.retired and self.retiring:
+        if shared_get(&self.player.ended) != self.retired:
             self.player.wake_keeper()
 
     cdef int dispatch(self) except -1:
@@ -385,13 +389,14 @@ cdef class Core(Scheduler):
         cdef int64_t serial, ended = shared_get(&self.player.ended)
         cdef Batch batch
         cdef int index = 0
-        if ended == self.retired or not self.retiring:
+        if ended == self.retired:
             return 0
         self.retired, self.progressed = ended, clock_seconds()
         while index < len(self.window.batches):
             batch = self.window.batches[index]
             serial = shared_get(&batch.submission.serial)
-            if not 0 < serial <= ended:  # a later one might be seen without what it needed
+            # A later one might be seen without what it needed.
+            if not 0 < serial <= ended or batch.number > self.last_retirable:
                 index += 1
                 continue
             if batch.submission.count:

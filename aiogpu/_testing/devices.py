@@ -46,12 +46,12 @@ def activity(gpu: Device) -> Activity:
 
 @contextlib.contextmanager
 def hold_completions(gpu: Device) -> Iterator[None]:
-    """Submitted launches, fills and copies stay "running" until the block is left."""
-    gpu._engine.core.retiring = False
+    """Launches, fills and copies that are submitted inside the block stay "running" in it."""
+    gpu._engine.core.hold_completions(True)
     try:
         yield
     finally:
-        gpu._engine.core.retiring = True
+        gpu._engine.core.hold_completions(False)
         poll(gpu)
 
 

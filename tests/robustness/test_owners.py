@@ -1,4 +1,4 @@
-"""A device belongs to one loop. Others get a clear error, and can have devices of their own."""
+"""A device belongs to its process: any thread or loop may use it, or have one of its own."""
 
 import asyncio
 import gc
@@ -43,31 +43,25 @@ async def belongings(gpu):
         lambda: task,
         lambda: add,
         gpu.drain,
-        gpu.aclose,
     ]
     return y, plain, awaited
 
 
-def check_refused(plain):
+async def use_all(plain, awaited):
     for call in plain:
-        with pytest.raises(aiogpu.Error, match="another thread or loop"):
-            call()
-
-
-async def check_refused_on_this_loop(plain, awaited):
-    check_refused(plain)
+        call()
     for call in awaited:
-        with pytest.raises(aiogpu.Error, match="another thread or loop"):
-            await call()
+        await call()
 
 
 @pytest.mark.anyio
-async def test_another_thread_is_refused(gpu):
+async def test_another_thread_or_loop_may_use_it(gpu):
     y, plain, awaited = await belongings(gpu)
-    await anyio.to_thread.run_sync(check_refused, plain)
+    await anyio.to_thread.run_sync(lambda: [call() for call in plain])
+    assert (await y.read() == 2).all()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(asyncio.run, check_refused_on_this_loop(plain, awaited)).result()
-    assert (await y.read() == 1).all()
+        pool.submit(asyncio.run, use_all(plain, awaited)).result()
+    assert (await y.read() == 0).all()
 
 
 @pytest.mark.anyio
@@ -80,7 +74,7 @@ async def test_a_gate_opens_from_another_thread(gpu):
     assert (await y.read() == 3).all()
 
 
-def test_a_device_whose_loop_has_closed_refuses_and_is_freed(tap, selector, anyio_backend):
+def test_a_device_whose_loop_has_closed_works_on_and_is_freed(tap, selector, anyio_backend):
     async def leave_open():
         things = await belongings(await aiogpu.open(selector))
         things[0].fill(2)
@@ -88,8 +82,8 @@ def test_a_device_whose_loop_has_closed_refuses_and_is_freed(tap, selector, anyi
 
     backend, options = anyio_backend
     things = anyio.run(leave_open, backend=backend, backend_options=options)
-    check_refused(things[1])
-    anyio.run(check_refused_on_this_loop, *things[1:], backend=backend, backend_options=options)
+    assert (aiogpu.blocking(things[0].read()) == 2).all()
+    anyio.run(use_all, *things[1:], backend=backend, backend_options=options)
     with pytest.warns(ResourceWarning, match="unclosed aiogpu device"):
         del things
         assert not tap.leaked()
