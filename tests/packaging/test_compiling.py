@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.docs.pages import ROOT
 from tests.packaging.projects import MODULES, attempt, miniature, run
 
 pytestmark = pytest.mark.needs("Cython", "setuptools")
@@ -106,16 +107,22 @@ def test_a_change_to_any_source_compiles_just_what_depends_on_it(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.needs("gcc")
-@pytest.mark.skipif(sys.platform != "linux", reason="the sanitizers are preloaded")
-def test_a_sanitizers_report_fails_a_run_whose_tests_pass(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "reports"),
+    [
+        ("address", {"use_after_free": "heap-use-after-free", "overflow": "add_overflow"}),
+        ("thread", {"race": "data race"}),
+    ],
+)
+def test_a_sanitizers_report_fails_a_run_whose_tests_pass(tmp_path, kind, reports):
+    if call(ROOT, f"has_sanitizer {kind}").returncode:
+        pytest.skip(f"there is no GCC with the {kind} sanitizer")
     project = miniature(tmp_path, {"core.pyx": FLAWS})
-    for name in ("benchmarks", "docs", "examples", "fuzz", "tests/scheduling"):
-        (project / name).mkdir(parents=True)
-    (project / "tests" / "scheduling" / "test_it.py").write_text(CARELESS_TEST)
-    reports = {"sound": "", "use_after_free": "heap-use-after-free", "overflow": "add_overflow"}
-    for flaw, report in reports.items():
-        done = call(project, "sanitized address -n 0 -m ''", FLAW=flaw)
+    for name in ("benchmarks", "docs", "examples", "fuzz", "tests"):
+        (project / name).mkdir()
+    (project / "tests" / "test_it.py").write_text(CARELESS_TEST)
+    for flaw, report in {"sound": "", **reports}.items():
+        done = call(project, f"sanitized {kind} -n 0 -m '' tests", FLAW=flaw)
         assert "1 passed" in done.stdout, done.stdout + done.stderr
         assert done.returncode == bool(report) and report in done.stderr
     assert not list(project.glob("aiogpu/**/*.so"))
