@@ -15,7 +15,7 @@ from aiogpu._errors import DeviceLostError, Error
 
 class VulkanBackend:
     window = 2048
-    batch_size = 128
+    batch_size = 256
     slab_size = 64 << 20
     max_slab_block = 16 << 20
     has_native_graphs = True
