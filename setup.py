@@ -18,7 +18,8 @@ MODULES = (
     "aiogpu._backends.opencl.player",
     "aiogpu._backends.vulkan.player",
 )
-DIRECTIVES = "language_level=3,auto_pickle=False,cdivision=True"
+# The dictionary of doctests would be one more name in each module than its stub has.
+DIRECTIVES = "language_level=3,auto_pickle=False,cdivision=True,autotestdict=False"
 HEADERS = Path("aiogpu/_core")
 KEPT = Path("build/extensions")
 

@@ -23,12 +23,12 @@ find_compiler() {
 }
 
 get_compiler() {
-    local missing=()
-    find_compiler "$1" || missing+=(gcc libc6-dev)
-    has_headers "$1" || missing+=("python$(setting "$1" VERSION)-dev")
-    [ ${#missing[@]} -gt 0 ] || return 0
-    apt_install "${missing[@]}" || true
-    has_headers "$1" || fail "$1 lacks Python.h. Install the like of Debian's ${missing[*]}."
+    local absent=()
+    find_compiler "$1" || absent+=(gcc libc6-dev)
+    has_headers "$1" || absent+=("python$(setting "$1" VERSION)-dev")
+    [ ${#absent[@]} -gt 0 ] || return 0
+    apt_install "${absent[@]}" || true
+    has_headers "$1" || fail "$1 lacks Python.h. Install the like of Debian's ${absent[*]}."
     find_compiler "$1" && return
     say "There is no C compiler. Installing Zig, which has one, into $venv. It takes 400 MB."
     pip_get ziglang && find_compiler "$1" || fail "No C compiler could be set up."
