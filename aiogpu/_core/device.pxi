@@ -8,7 +8,6 @@ cdef enum:
 
 cdef double LONE_SECONDS = 500e-6  # likewise
 cdef double POLL_SECONDS = 300e-6  # a loop polls for less work than this, and else sleeps
-cdef double POLL_TRANSFER_SECONDS = 0.001
 
 
 @cython.final
@@ -348,19 +347,18 @@ cdef class Core(Scheduler):
                 self.player.resume()
 
     def should_poll(self):
-        """Whether the work in flight is so brief that a loop had better look again next turn."""
-        cdef double seconds = 0, transfer = 0, waited = clock_seconds() - self.progressed
+        """Whether the work in flight is so near its end that a loop had better look again next turn."""
+        cdef double seconds = 0, waited = clock_seconds() - self.progressed
         cdef Batch batch
         if not self.window.batches or self.ready or self.max_queued < 0:
             return False
         if self.player.polite:
             return waited < self.spin_seconds
+        if shared_get(&self.player.near):
+            return True
         for batch in self.window.batches:
-            if batch.submission.queue < WORK_QUEUES:
-                seconds += batch.submission.seconds
-            elif batch.submission.seconds < POLL_TRANSFER_SECONDS:
-                transfer = max(transfer, batch.submission.seconds)
-        return waited < 2 * max(transfer, 0 if seconds > POLL_SECONDS else seconds + 100e-6)
+            seconds += batch.submission.seconds
+        return seconds < POLL_SECONDS and waited < 2 * seconds + 200e-6
 
     def hold_completions(self, bint on):
         """For tests: batches that are submitted from now on seem not to end."""

@@ -134,6 +134,7 @@ cdef class Player:
     cdef int64_t halted  # the refused submission, until the scheduler has failed what needs it
     cdef int64_t lost  # the driver's status, once nothing can go on
     cdef int64_t quiet  # a loop is about to look, so the keeper needn't be woken
+    cdef int64_t near  # a submission is expected to end in a moment
     cdef int64_t turns  # of loops, that have begun or ended
     cdef int64_t open_turns
     cdef int64_t _ticking

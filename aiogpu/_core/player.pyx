@@ -19,7 +19,9 @@ cdef int MOST_SUBMISSIONS = 60
 # Waking a thread costs more than a small launch takes, so the player spins for a while first.
 cdef double SPIN_SECONDS = 250e-6
 cdef double POLITE_SPIN_SECONDS = 50e-6
-cdef double SPINS_THROUGH = 0.0015  # work that is expected to be shorter is watched to its end
+# Shortly before work is expected to end, it spins again, and has the waiting loop woken to poll.
+cdef double LEAD_SECONDS = 350e-6
+cdef double FORESEEABLE_SECONDS = 0.02
 cdef double LONGEST_NAP = 0.004
 cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue
 cdef int STOPPED = 1  # as a status; those of drivers are negative
@@ -348,24 +350,30 @@ cdef class Player:
 
     cdef double _nap(self, double active) noexcept nogil:
         """How long to sleep before looking again: 0 to spin, and -1 until there is more work."""
-        cdef double now = clock_seconds(), nap = -1, age, patience
+        cdef double now = clock_seconds(), nap = -1, age, left
         cdef double spin = POLITE_SPIN_SECONDS if self.polite else SPIN_SECONDS
+        cdef bint spins = now - active < spin, near = False
         cdef Submission* first
         cdef int queue
-        if now - active < spin:
-            return 0
         for queue in range(ALL_QUEUES):
             first = self._running[queue].first
             if not first:
                 continue
             age = now - max(first.began, self._last_end[queue])
-            # With more behind it the device has no gap to fear.
-            patience = 2 * first.seconds if first.seconds < SPINS_THROUGH else 0
-            if not self.polite and not first.next and age < patience:
-                return 0
             # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
             nap = min(age / 32 + 20e-6, LONGEST_NAP if nap < 0 else nap)
-        return nap
+            # With more behind it the device has no gap to fear.
+            if not (self.polite or first.next) and first.seconds < FORESEEABLE_SECONDS:
+                left = first.seconds - LEAD_SECONDS - age
+                if left > 0:
+                    nap = min(nap, left + 1e-6)
+                elif age < first.seconds + 2 * LEAD_SECONDS:
+                    spins, near = True, near or not first.done
+        if near != shared_get(&self.near):
+            shared_swap(&self.near, near)
+            if near and not shared_get(&self.quiet):
+                self.wake_keeper()
+        return 0 if spins else nap
 
     cdef void _fail_copies(self, Line* line, int status) noexcept nogil:
         """Lets the threads go that wait in `copy`."""

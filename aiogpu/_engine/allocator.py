@@ -134,7 +134,8 @@ class Allocator:
             each = max(wanted, pool.blocks_of(capacity)[0], _FIRST_SLAB // capacity)
             largest = min(backend.slab_size, self.limit // _SLABS_IN_LIMIT)
             each = max(min(each, _BLOCKS_IN_SLAB, largest // capacity), 1)
-        self.trim(self.limit - pool.in_use - capacity * max(wanted, each))
+        coming = sum(size * other.wanted for size, other in self._orders.items())
+        self.trim(self.limit - pool.in_use - coming - capacity * (each - 1))
 
         def allocate() -> None:
             made: list[Allocation] = []

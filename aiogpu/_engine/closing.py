@@ -6,10 +6,11 @@ from functools import partial
 from aiogpu._core import lock
 from aiogpu._engine.engine import ENDED_AT_ONCE, Engine, logged_failure
 from aiogpu._engine.failures import Failure, unseen_in
-from aiogpu._engine.threads import let_others_run, start_timer
+from aiogpu._engine.threads import start_timer
 from aiogpu._errors import DeviceLostError
 from aiogpu._log import logger
 from aiogpu._loops.loops import Callbacks, call_all, current_loop
+from aiogpu._loops.threads import let_others_run
 
 
 async def close(engine: Engine, patience: float, wait: bool) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from aiogpu._core import Core, Turn, lock
-from aiogpu._engine.threads import let_others_run
 from aiogpu._loops import interrupts
 from aiogpu._loops.loops import Loop, find_loop
+from aiogpu._loops.threads import let_others_run
 
 _SLICE_SECONDS = 0.0005  # of chores, after which others get the loop or the GIL
 
@@ -22,6 +22,7 @@ class Pump:
         self._step = step
         self._fail = fail
         self._running = False
+        self._sleeper: Loop | None = None  # the last event loop to have stopped polling
         self._posted: deque[Callable[[], object]] = deque()
         self.chores: deque[Iterator[None]] = deque()  # long work, which yields often
 
@@ -74,6 +75,9 @@ class Pump:
             more = self._run()
             if overdue:
                 self._core.stop_polling()
+            if self._sleeper and not self._core.turns and self._core.should_poll():
+                self._sleeper.from_thread(self.safely, self.wake)
+                self._sleeper = None
         if more:
             let_others_run()
             self._core.player.alert()
@@ -103,6 +107,7 @@ class Pump:
             elif may_poll and (more or core.should_poll()):
                 self._open(turn.loop)
                 return
+            self._sleeper = turn.loop if may_poll else None
             core.stop_polling()
             if more:
                 core.player.alert()

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from queue import PriorityQueue, SimpleQueue
 from typing import Any
@@ -14,11 +13,6 @@ def start_thread(name: str, body: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=body, name=f"aiogpu-{name}", daemon=True)
     thread.start()
     return thread
-
-
-def let_others_run() -> None:
-    """Between slices of long work. A thread that only yielded would take the GIL straight back."""
-    time.sleep(50e-6)
 
 
 def start_timer(seconds: float, callback: Callable[[], object]) -> threading.Timer:

@@ -1,7 +1,8 @@
-"""Awaits a blocking call."""
+"""Work on other threads: awaiting it, and keeping it from holding a loop up."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import anyio.lowlevel
@@ -10,6 +11,19 @@ from aiogpu._loops.loops import Callbacks, call_all, current_loop
 
 OPENING_THREAD = "aiogpu-open"
 T = TypeVar("T")
+
+
+def let_others_run() -> None:
+    """Between slices of long work. A thread that only yielded would take the GIL straight back."""
+    time.sleep(50e-6)
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """The same items. A thread that works through them gives the GIL up now and then."""
+    for index, item in enumerate(items, 1):
+        yield item
+        if not index % 128:
+            let_others_run()
 
 
 async def in_thread(work: Callable[[], T], discard: Callable[[T], object] = lambda _: None) -> T:

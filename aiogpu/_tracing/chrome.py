@@ -1,10 +1,13 @@
 """Writes the Chrome trace format, which Perfetto reads. Its times are microseconds."""
 
 import json
-from collections import Counter
+from array import array
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import numpy as np
+
+from aiogpu._loops.threads import paced
 from aiogpu._tracing.layout import Row, Slice
 
 _PROCESS = 1
@@ -20,7 +23,7 @@ def write(file: TextIO, rows: list[Row], device: str, about: dict[str, object]) 
 
 def _events(rows: list[Row], device: str) -> Iterator[dict[str, Any]]:
     yield _metadata("process_name", 0, name=device)
-    backlog: Counter[int] = Counter()
+    queued, started = array("q"), array("q")
     # Viewers take a thread with the process's own number for its main thread, and mark it so.
     thread = _PROCESS
     for row in rows:
@@ -33,11 +36,13 @@ def _events(rows: list[Row], device: str) -> Iterator[dict[str, Any]]:
             for piece in track:
                 yield _slice(piece, thread)
                 if piece.event.kind != "build":
-                    backlog[piece.queued] += 1
-                    backlog[piece.start] -= 1
-    waiting = 0
-    for moment in sorted(backlog):
-        waiting += backlog[moment]
+                    queued.append(piece.queued)
+                    started.append(piece.start)
+    ins, outs = np.sort(queued), np.sort(started)
+    moments = np.sort(np.concatenate([ins, outs]))
+    moments = moments[np.diff(moments, prepend=moments[:1] - 1) > 0]
+    backlog = np.searchsorted(ins, moments, "right") - np.searchsorted(outs, moments, "right")
+    for moment, waiting in paced(zip(map(int, moments), map(int, backlog), strict=True)):
         where = {"pid": _PROCESS, "tid": 0, "ts": moment / 1000}
         yield {"ph": "C", "name": "queued", **where, "args": {"commands": waiting}}
 

@@ -54,13 +54,13 @@ def timeline_html(collector: Collector, state: str) -> str:
 
 
 def _svg(rows: list[Row], colours: Colours) -> str:
-    span = max(1, *(track[-1].end for row in rows for track in row.tracks))
+    span = max(1, *(piece.end for row in rows for track in row.tracks for piece in track))
     scale, width = _PLOT / span, _LEFT + _PLOT + _RIGHT
     shapes, top = [], _AXIS
     for row in rows:
         shapes.append(_line(0, top, _LEFT + _PLOT, top))
         shapes.append(_text(0, top + _GAP + 12, row.name))
-        for index, track in enumerate(row.tracks):
+        for index, track in enumerate(map(list, row.tracks)):
             y = top + _GAP + index % _TRACKS * _TRACK
             shapes += _waits(track, scale, y + _BAR + 2)
             shapes += (_bar(group, scale, y, colours) for group in _groups(track, scale))

@@ -17,6 +17,7 @@ cdef struct Room:  # a piece of host memory that the device can read, or a descr
 cdef struct Commands:  # a command buffer
     Handle handle
     bint for_transfers
+    bint begun  # ahead of time, for one submit
     Room* scratch
     Room* pools
     Object fence  # once it has been the last of a submission
@@ -61,6 +62,11 @@ cdef class Encoder(Player):
         if not commands:
             return ERROR_OUT_OF_HOST_MEMORY
         commands.next = NULL
+        if commands.begun:
+            commands.begun = False
+            if usage == ONE_TIME_SUBMIT:
+                return 0
+            status = self.vk.vkEndCommandBuffer(commands.handle)
         if not commands.handle:
             status = self.vk.vkAllocateCommandBuffers(self.device, &allocate, &commands.handle)
         return status or self.vk.vkBeginCommandBuffer(commands.handle, &begin)

@@ -98,7 +98,19 @@ cdef class VulkanPlayer(Encoder):
         return not status
 
     cdef void recycle(self, Submission* submission) noexcept nogil:
+        cdef Commands* ticket
         self.put_back(<Commands*>submission.ticket)
+        if self._submissions or not submission.ticket or submission.queue >= WORK_QUEUES:
+            return
+        # While the device is idle, so that the next lone request doesn't wait for it.
+        if self.begin(False, ONE_TIME_SUBMIT):
+            ticket = self.commands
+            self.end(ERROR_OUT_OF_HOST_MEMORY)
+        else:
+            ticket, self.commands = self.commands, NULL
+            ticket.begun = True
+            self.prepare_fence(ticket)
+        self.put_back(ticket)
 
     cdef void forget(self, void* recorded) noexcept nogil:
         self.put_back(<Commands*>recorded)
