@@ -255,14 +255,24 @@ cdef int sweep(Ranges ranges) except -1:
     cdef Found found = ranges.find(0, INT64_MAX)
     cdef int index
     for index in range(found.ranges.count):
-        value = found.at(index).value
-        if type(value) is Readers:
-            if (<Readers>value).is_stale():
-                ranges.remove(found.at(index))
-        elif (<Command>value).state >= DONE:
+        if is_over(found.at(index).value):
             ranges.remove(found.at(index))
     ranges.sweep_at = max(2 * ranges.count, LEAST_SWEEP)
     return 0
+
+
+cdef inline int prune(Ranges ranges, Access* ended) except -1:
+    """Takes a long history apart as its work ends, or the last command would stall to free it."""
+    cdef Range own
+    if ranges is not None and ranges.count > LEAST_SWEEP:
+        own = ranges.exactly(ended.start, ended.end)
+        if own is not None and is_over(own.value):
+            ranges.remove(own)
+    return 0
+
+
+cdef inline bint is_over(object value) noexcept:
+    return (<Readers>value).is_stale() if type(value) is Readers else (<Command>value).state >= DONE
 
 
 cdef int note_filled(Command command, Memory memory, Access* access) except -1:

@@ -160,7 +160,10 @@ cdef inline int leave_memory(Op op, bint has_run, Refs* freed) except -1:
             memory.users -= 1
             if has_run and access.flags & (READS | WRITES):
                 memory.predecessor = None  # or a busy block would keep all that it has ever served
-            if not memory.users:
+            if memory.users:
+                prune(memory.writers, access)
+                prune(memory.part_readers, access)
+            else:
                 memory.forget()
                 if memory.dropped:
                     memory.unlist()

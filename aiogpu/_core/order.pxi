@@ -353,17 +353,18 @@ cdef class Order:
 
     cdef int end(self, Command command, int state) except -1:
         """Ends work or a join, and the fences behind it. `notify` then tells whoever waits."""
+        cdef bint has_run = command.state == RUNNING
         self.leave_line(command)
+        command.state = state if command.failure is None else FAILED
         if command.role == JOIN:
             unlink(self.joins, command)
         else:
-            self.running -= command.state == RUNNING
+            self.running -= has_run
             unlink(self.ledger, command)
             unlink(command.stream, command)
             if command.stream.settled == <PyObject*>command:
                 command.stream.settled = NULL
-            leave_memory(command.op, command.state == RUNNING, &self.freed)
-        command.state = state if command.failure is None else FAILED
+            leave_memory(command.op, has_run, &self.freed)
         command.op = command.batch = None
         discard(&command.deps)
         discard(&command.waiters)

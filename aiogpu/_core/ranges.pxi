@@ -56,10 +56,14 @@ cdef class Ranges:
         self.count -= 1
         return 0
 
-    cdef object get(self, int64_t start, int64_t end):
+    cdef Range exactly(self, int64_t start, int64_t end):
         cdef Range node = self.root
         while node is not None and (node.start != start or node.end != end):
             node = node.left if node.follows(start, end) else node.right
+        return node
+
+    cdef inline object get(self, int64_t start, int64_t end):
+        cdef Range node = self.exactly(start, end)
         return None if node is None else node.value
 
     cdef object first(self, int64_t start, int64_t end):

@@ -109,6 +109,19 @@ def test_ended_commands_do_not_pile_up_behind_a_held_one(access, span):
     assert bench.ledger.count == bench.stream.count == 1
 
 
+def test_a_long_history_is_freed_as_its_work_ends_and_not_all_by_the_last():
+    bench, x = Bench(), memory(N + 1)
+    last = bench.queue(writes=[part(x, N, N + 1)], held=True)
+    for op in rows_and_reads_of_all_so_far(x):
+        bench.queue(op)
+    del op
+    bench.finish()
+    before = sys.getallocatedblocks()
+    bench.resolve(last)
+    assert bench.finish() == [last]
+    assert before - sys.getallocatedblocks() < N
+
+
 def test_ever_higher_priorities_leave_nothing_behind():
     bench = Bench()
 
