@@ -135,9 +135,9 @@ async def test_gated_temporaries_do_not_keep_those_of_another_stream_from_reuse(
 
 async def test_a_block_in_constant_use_keeps_nothing_of_its_earlier_buffers(gpu, step):
     x, counts = await gpu.zeros(N, "u4"), []
-    for _ in range(2):
+    for length in (200, 2000):
         with frozen(gpu):
-            x = await chain(gpu, step, x, length=2000)
+            x = await chain(gpu, step, x, length=length)
         await gpu.fence()
         gc.collect()
         counts.append(sys.getallocatedblocks())
