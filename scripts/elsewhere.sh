@@ -87,5 +87,5 @@ on_newest_python() {
     fi
     say "pytest on Python 3.$minor and $("$newest/bin/python" -m pip freeze | grep -i '^numpy=')"
     "$newest/bin/pytest" -n 2 -m "not long" $skip \
-        tests/{conformance,internals,scheduling,serving} "$@"
+        tests/{conformance,internals,scheduling,serving,threads} "$@"
 }
