@@ -19,8 +19,9 @@ cdef int MOST_SUBMISSIONS = 60
 # Waking a thread costs more than a small launch takes, so the player spins for a while first.
 cdef double SPIN_SECONDS = 250e-6
 cdef double POLITE_SPIN_SECONDS = 50e-6
-# Shortly before work is expected to end, it spins again, and has the waiting loop woken to poll.
-cdef double LEAD_SECONDS = 350e-6
+# Shortly before work is expected to end, it spins again, and then has a loop woken to poll.
+cdef double LEAD_SECONDS = 300e-6
+cdef double WAKING_SECONDS = 120e-6
 cdef double FORESEEABLE_SECONDS = 0.02
 cdef double LONGEST_NAP = 0.004
 cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue
@@ -368,7 +369,8 @@ cdef class Player:
                 if left > 0:
                     nap = min(nap, left + 1e-6)
                 elif age < first.seconds + 2 * LEAD_SECONDS:
-                    spins, near = True, near or not first.done
+                    spins = True
+                    near |= not first.done and age > first.seconds - WAKING_SECONDS
         if near != shared_get(&self.near):
             shared_swap(&self.near, near)
             if near and not shared_get(&self.quiet):
