@@ -107,7 +107,7 @@ class Stream:
             pass  # from another context it can't be reset, and needn't be: a left stream redirects
         if state.parent is not None:  # or streams begun inside one another would form a chain
             state.parent = state.parent.nearest_open()
-        if not (state.count or state.failures or state.marker or self._afters):
+        if not (state.count or state.failures or self._afters):
             state.context = None
         elif not engine.forked:
             try:
@@ -143,7 +143,6 @@ class Stream:
             self._withdraw(-1)
         for after in reversed(list(self._afters)):
             after.drop_if_unused()
-        state.marker = None  # the collector can't see that it refers back
         if state.failures:
             engine.reports.log(state)
         if not state.count:

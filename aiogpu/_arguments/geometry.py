@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from aiogpu._arguments.hosts import shown
 from aiogpu._backends.info import Limits
 from aiogpu._backends.seam import LoadedKernel
 from aiogpu._errors import ArgumentError
@@ -30,7 +31,7 @@ class Local:
 
     def __post_init__(self) -> None:
         if isinstance(self.nbytes, tuple | list) or not _sizes(self.nbytes, "Local")[0]:
-            raise ArgumentError(f"Local takes a positive number of bytes, not {self.nbytes!r}")
+            raise ArgumentError(f"Local takes a positive number of bytes, not {shown(self.nbytes)}")
         object.__setattr__(self, "nbytes", operator.index(self.nbytes))
 
 
@@ -55,13 +56,13 @@ def explain(
     return {
         "fixed": f"its source fixes the local size at {fixed}; drop `local`",
         "zero": "a local size can't be 0",
-        "max_local_size": f"the local size {local} is over this device's max_local_size of "
+        "max_local_size": f"the local size {shown(local)} is over this device's max_local_size of "
         f"{limits.max_local_size}; use a smaller one",
-        "max_local_items": f"the local size {local} is over the {kernel.max_local_items} "
+        "max_local_items": f"the local size {shown(local)} is over the {kernel.max_local_items} "
         "work-items that this device allows in a group of this kernel; use a smaller one",
         "no_local": "Groups needs the size of a group; pass `local=`",
-        "undivided": f"the local size {given or local} doesn't divide the size {size}; "
-        "round the size up and check bounds in the kernel",
+        "undivided": f"the local size {shown(given or local)} doesn't divide the size "
+        f"{shown(size)}; round the size up and check bounds in the kernel",
         "max_groups": f"{groups} work-groups are over this device's max_groups of "
         f"{limits.max_groups}; use larger groups, more dimensions or several launches",
     }[problem]
@@ -74,5 +75,5 @@ def _sizes(value: Any, what: str) -> tuple[int, ...]:
     except TypeError:
         sizes = ()
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or bool in map(type, given):
-        raise ArgumentError(f"{what} takes one to three ints, none negative; got {value!r:.60}")
+        raise ArgumentError(f"{what} takes one to three ints, none negative; got {shown(value)}")
     return sizes

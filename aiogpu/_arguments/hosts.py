@@ -17,6 +17,14 @@ _PLAIN = {key: np.dtype(key) for d in _NUMBERS for key in (d.name, d.str[1:], d.
 _HASHABLE = frozenset(map(type, [*_PLAIN, *_NUMBERS]))
 
 
+def shown(value: object) -> str:
+    """For a message. An int of thousands of digits has no `repr`."""
+    try:
+        return f"{value!r:.80}"
+    except ValueError:
+        return "something too large to show"
+
+
 def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """A new array's shape, dtype and bytes."""
     checked = _PLAIN.get(dtype) if type(dtype) in _HASHABLE else None
@@ -32,7 +40,7 @@ def _check_shape(shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
     except TypeError:
-        raise ArgumentError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
+        raise ArgumentError(f"a shape is an int or a tuple of ints, not {shown(shape)}") from None
     if sizes and (min(sizes) < 0 or len(sizes) > 32):
         raise ArgumentError(f"a shape has up to 32 sizes, none of them negative; got {sizes}")
     return sizes
@@ -133,7 +141,7 @@ def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
                     return converted
     except (TypeError, ValueError, ArithmeticError):
         pass
-    raise ArgumentError(f"{value!r:.80} does not fit dtype {dtype}; convert it yourself")
+    raise ArgumentError(f"{shown(value)} does not fit dtype {dtype}; convert it yourself")
 
 
 def copy_fields(target: np.ndarray, source: np.ndarray) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._arguments import layouts
+from aiogpu._arguments.hosts import shown
 from aiogpu._core import LEFT_OUT, View
 from aiogpu._languages.signature import Type
 
@@ -32,7 +33,7 @@ def describe(value: Any) -> str:
         return f"a NumPy array of {value.dtype} and shape {value.shape}"
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an int of {value.bit_length()} bits"
-    return f"{type(value).__name__} {value!r:.60}"
+    return f"{type(value).__name__} {shown(value)}"
 
 
 def _scalar(value: Any, kind: Type) -> int | float:

@@ -347,7 +347,7 @@ cdef class Core(Scheduler):
                 self.player.resume()
 
     def should_poll(self):
-        """Whether the work in flight is so near its end that a loop had better look again next turn."""
+        """Whether the work in flight is so near its end that a loop should look again."""
         cdef double seconds = 0, waited = clock_seconds() - self.progressed
         cdef Batch batch
         if not self.window.batches or self.ready or self.max_queued < 0:
@@ -372,7 +372,7 @@ cdef class Core(Scheduler):
 
     cdef int dispatch(self) except -1:
         cdef Batch batch
-        while self.max_queued >= 0 and (self.ready or self.lifts.count or self.boosts.count):
+        while self.max_queued >= 0:
             batch = self.take()
             if batch is None:
                 break

@@ -149,7 +149,7 @@ cdef inline void take_memory(Op op) noexcept:
             memory.unused = False
 
 
-cdef inline int leave_memory(Op op, bint has_run, Refs* freed) except -1:
+cdef inline int leave_memory(Op op, bint has_run, Refs* freed, Refs* litter) except -1:
     cdef Access* access
     cdef Memory memory
     cdef int index
@@ -164,6 +164,9 @@ cdef inline int leave_memory(Op op, bint has_run, Refs* freed) except -1:
                 prune(memory.writers, access)
                 prune(memory.part_readers, access)
             else:
+                if memory.readers is not None and memory.readers.commands.count > AT_ONCE:
+                    push(litter, memory.readers)
+                    memory.readers = None
                 memory.forget()
                 if memory.dropped:
                     memory.unlist()

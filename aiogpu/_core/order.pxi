@@ -13,10 +13,6 @@
 # 7. A pending command without dependants can be withdrawn, as if it had never been queued.
 # 8. Batches on one queue end in turn. A batch waits for those on other queues that it needs.
 
-cdef enum:
-    LIFTS_AT_ONCE = 4096  # opening a gate on a million commands is done in slices
-
-
 cdef class Order:
     """Rules 1 to 7. A caller from Python holds `lock`, unless it is alone."""
 
@@ -36,6 +32,7 @@ cdef class Order:
     cdef int lifted
     cdef Refs boosts  # commands that are held until their dependencies have their priority
     cdef Refs freed  # memories that were dropped and are no longer in use
+    cdef Refs litter  # long lists of readers that have all ended
     cdef Refs news  # commands that have ended, and have a failure or a callback
     cdef bint notifying
     cdef dict callbacks  # by command, and not in it, so that the collector sees them
@@ -52,6 +49,7 @@ cdef class Order:
         discard(&self.lifts)
         discard(&self.boosts)
         discard(&self.freed)
+        discard(&self.litter)
         discard(&self.news)
 
     def add_fence(self, StreamState stream not None, bint of_device=False):
@@ -87,7 +85,7 @@ cdef class Order:
         marker.state = DONE if marker.failure is None else FAILED
         self.let_go(marker)
         discard(&marker.deps)
-        for index in range(marker.waiters.count):
+        for index in range(0 if marker.failure is None else marker.waiters.count):
             waiter = command_at(&marker.waiters, index)
             if waiter.state == PENDING and waiter.failure is None:
                 waiter.failure = marker.failure
@@ -265,6 +263,8 @@ cdef class Order:
 
     cdef int release_waiters(self, Command command) except -1:
         cdef int index
+        if not self.lifts.count and command.waiters.count > AT_ONCE:
+            self.lifts, command.waiters = command.waiters, self.lifts
         for index in range(command.waiters.count):
             if command_at(&command.waiters, index).state == PENDING:
                 push(&self.lifts, command_at(&command.waiters, index))
@@ -273,7 +273,7 @@ cdef class Order:
 
     cdef int lift_some(self) except -1:
         cdef Command command, dep
-        cdef int index, most = self.lifted + LIFTS_AT_ONCE
+        cdef int index, most = self.lifted + AT_ONCE
         while self.lifted < min(self.lifts.count, most):
             command = command_at(&self.lifts, self.lifted)
             Py_XDECREF(self.lifts.items[self.lifted])
@@ -354,6 +354,8 @@ cdef class Order:
     cdef int end(self, Command command, int state) except -1:
         """Ends work or a join, and the fences behind it. `notify` then tells whoever waits."""
         cdef bint has_run = command.state == RUNNING
+        cdef Refs* waiters
+        cdef int index
         self.leave_line(command)
         command.state = state if command.failure is None else FAILED
         if command.role == JOIN:
@@ -364,7 +366,12 @@ cdef class Order:
             unlink(command.stream, command)
             if command.stream.settled == <PyObject*>command:
                 command.stream.settled = NULL
-            leave_memory(command.op, has_run, &self.freed)
+            leave_memory(command.op, has_run, &self.freed, &self.litter)
+        for index in range(command.deps.count if command.holds else 0):
+            # Work is given up last first, so a gate's list shrinks and needn't be freed at once.
+            waiters = &command_at(&command.deps, index).waiters
+            if waiters.count and waiters.items[waiters.count - 1] == <PyObject*>command:
+                truncate(waiters, waiters.count - 1)
         command.op = command.batch = None
         discard(&command.deps)
         discard(&command.waiters)

@@ -1,5 +1,8 @@
 # A list of objects that the garbage collector doesn't see. Its owner must `discard` it.
 
+cdef enum:
+    AT_ONCE = 2048  # entries of a list that may have a million, and so is worked off in slices
+
 cdef struct Refs:
     PyObject** items
     int count

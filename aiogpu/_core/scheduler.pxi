@@ -26,8 +26,8 @@ cdef class Scheduler(Withdrawals):
 
     @property
     def has_lifts(self):
-        """Whether `take` has more to do, even if it has just returned nothing."""
-        return self.lifts.count > 0 or self.boosts.count > 0
+        """Whether there is more to do, even if `take` has just returned nothing."""
+        return self.lifts.count > 0 or self.boosts.count > 0 or self.litter.count > 0
 
     cpdef Batch take(self):
         """The next batch, if any work is ready and the window has room."""
@@ -37,6 +37,7 @@ cdef class Scheduler(Withdrawals):
         cdef Command command
         cdef double seconds
         cdef int queue, weight
+        self.sweep_litter()
         if self.boosts.count:
             self.boost_all()
         if self.lifts.count:

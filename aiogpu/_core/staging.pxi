@@ -51,7 +51,8 @@ cdef class Staging:
                 return None
         start = self.chunk * CHUNK + self.used + skew
         self.used += (skew + size + 255) // 256 * 256
-        op = new_op(DOWNLOAD if down else UPLOAD, "read" if down else "write", STEP_COPY, 2, 0, cost)
+        name = "read" if down else "write"
+        op = new_op(DOWNLOAD if down else UPLOAD, name, STEP_COPY, 2, 0, cost)
         if down:
             op.use_view(view, READ)
         op.use_other(&self.place, start, start + size, 0)

@@ -52,24 +52,34 @@ cdef class Withdrawals(Order):
 
     def end_all(self, failure, bint running, int most):
         """Fails the pending commands, or withdraws them if there is no failure; and the `running`
-        ones too. Returns whether it stopped at `most`, with more to do."""
-        cdef PyObject* following = self.ledger.first
+        ones too. It goes last first, and returns whether it stopped at `most`, with more to do."""
+        cdef PyObject* previous = self.ledger.last
         cdef Command command
         if failure is not None:
             self.fail_fences(self.ledger, failure)
-        while following and most:
-            command = <Command>following
-            following = command.links[<int>IN_DEVICE].next
+        while previous and most:
+            command = <Command>previous
+            previous = command.links[<int>IN_DEVICE].previous
             if running or command.state == PENDING:
                 command.failure = failure
                 if failure is not None:
                     self.fail_fences(command.stream, failure)
                 self.end(command, WITHDRAWN)
                 most -= 1
-        while not following and self.joins.first:
+        while not previous and self.joins.first:
             self.end(<Command>self.joins.first, WITHDRAWN)
         self.notify()
-        return following != NULL
+        return self.sweep_litter() or previous != NULL
+
+    cdef bint sweep_litter(self) noexcept:
+        """Returns whether any is left."""
+        cdef Refs* commands
+        if self.litter.count:
+            commands = &(<Readers>self.litter.items[self.litter.count - 1]).commands
+            truncate(commands, max(commands.count - 2 * AT_ONCE, 0))
+            if not commands.count:
+                truncate(&self.litter, self.litter.count - 1)
+        return self.litter.count > 0
 
     cdef int take_back(self, Command command) except -1:
         self.let_go(command)

@@ -59,7 +59,6 @@ class After:
             # A marker over there keeps it from being withdrawn, and passes our priority on.
             stream, core = StreamState(self.marker.priority), source.core
             pin = core.add_marker(stream, [command], source.present_turn())
-            stream.marker = None
             self._undo.append(partial(core.end_marker, pin))
             source.pump.wake()
         self._watch(source.core.callbacks_of(command), state)

@@ -24,7 +24,7 @@ from aiogpu._loops import interrupts, stage
 from aiogpu._loops.loops import Callbacks, call_all, current_loop, current_task
 
 _SHORT_BACKLOG = 4096
-ENDED_AT_ONCE = 2048  # commands, when very many are withdrawn or fail
+ENDED_AT_ONCE = 512  # commands, when very many are withdrawn or fail
 _engines: dict[int, weakref.ref[Engine]] = {}  # a WeakSet can't be read while another thread adds
 
 

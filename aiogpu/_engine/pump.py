@@ -7,9 +7,7 @@ from time import perf_counter
 from aiogpu._core import Core, Turn, lock
 from aiogpu._loops import interrupts
 from aiogpu._loops.loops import Loop, find_loop
-from aiogpu._loops.threads import let_others_run
-
-_SLICE_SECONDS = 0.0005  # of chores, after which others get the loop or the GIL
+from aiogpu._loops.threads import SLICE_SECONDS, let_others_run
 
 
 class Pump:
@@ -118,7 +116,7 @@ class Pump:
         self._running = True
         try:
             if posted or chores:
-                deadline = perf_counter() + _SLICE_SECONDS
+                deadline = perf_counter() + SLICE_SECONDS
                 while (posted or chores) and perf_counter() < deadline:
                     if posted:
                         posted.popleft()()
@@ -129,4 +127,4 @@ class Pump:
             self._fail(error)
         finally:
             self._running = False
-        return bool(posted or chores) or self._core.has_lifts
+        return bool(posted or chores) or (self._core.has_lifts and self._core.max_queued >= 0)

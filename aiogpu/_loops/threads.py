@@ -10,6 +10,7 @@ import anyio.lowlevel
 from aiogpu._loops.loops import Callbacks, call_all, current_loop
 
 OPENING_THREAD = "aiogpu-open"
+SLICE_SECONDS = 0.0005  # of long work, after which others get the loop or the GIL
 T = TypeVar("T")
 
 
@@ -20,10 +21,12 @@ def let_others_run() -> None:
 
 def paced(items: Iterable[T]) -> Iterator[T]:
     """The same items. A thread that works through them gives the GIL up now and then."""
-    for index, item in enumerate(items, 1):
+    due = time.perf_counter() + SLICE_SECONDS
+    for item in items:
         yield item
-        if not index % 128:
+        if time.perf_counter() > due:
             let_others_run()
+            due = time.perf_counter() + SLICE_SECONDS
 
 
 async def in_thread(work: Callable[[], T], discard: Callable[[T], object] = lambda _: None) -> T:

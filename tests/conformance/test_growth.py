@@ -114,7 +114,7 @@ async def test_closing_on_a_long_backlog_withdraws_all_of_it(selector, anyio_bac
     kernels.hold(stream)
     tasks = [y.fill(1) for _ in range(LONG)]
     await gpu.__aexit__(KeyError, None, None)
-    assert tasks[1].status == "withdrawn"
+    assert tasks[-1].status == "withdrawn"
     with pytest.raises(aiogpu.WithdrawnError):
-        await tasks[-1]
+        await tasks[1]
     await stream.__aexit__(KeyError, None, None)

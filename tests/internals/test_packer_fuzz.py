@@ -118,7 +118,7 @@ NUMBER = st.one_of(
     NUMPY | NUMPY.map(np.array),
 )
 ODDITIES = st.sampled_from(
-    [None, "4", b"\0" * 8, 1j, {}, {"a": 1, "b": 2}, np.ones(4, "f4"), np.ones((2, 2)), 10**400,
+    [None, "4", b"\0" * 8, 1j, {}, {"a": 1, "b": 2}, np.ones(4, "f4"), np.ones((2, 2)), 10**5000,
      np.array(None), np.zeros((), "i4,f4")[()], np.datetime64(1, "s"), int, aiogpu.Local(16),
      aiogpu.Local(1 << 80), aiogpu.Groups(1 << 70, 0), aiogpu.Groups(1 << 31, 1 << 31, 1 << 31)]
 )  # fmt: skip

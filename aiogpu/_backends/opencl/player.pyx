@@ -50,7 +50,7 @@ cdef struct Kernel:
 cdef struct Ticket:  # of a submission, or of a command buffer
     Handle handle  # its last event, or the command buffer
     Handles memories  # sub-buffers that were made for it alone
-    Handles others  # each entry's first and last event while timing, or the command buffer's kernels
+    Handles others  # each entry's first and last event while timing, or the buffer's kernels
 
 
 cdef class OpenCLCode(Code):
@@ -125,7 +125,7 @@ cdef class OpenCLPlayer(Player):
         while not status and submission.played <= last:
             step = submission.entries[submission.played].step
             if step:
-                self.wants_events = timed or (submission.played == last and step.kind != STEP_REPLAY)
+                self.wants_events = timed or submission.played == last and step.kind != STEP_REPLAY
                 status, submission.refused = self.play_step(step), 1
                 if timed and not status:
                     self.ticket.others.items[2 * submission.played] = self.first
@@ -206,7 +206,7 @@ cdef class OpenCLPlayer(Player):
         return status
 
     cdef Handle* event(self) noexcept nogil:
-        """Where the next call puts its event. Of a step's calls, the first and the last are kept."""
+        """Where the next call puts its event. A step's first and last are kept."""
         if not self.wants_events:
             return NULL
         if self.last and self.first:
@@ -351,7 +351,7 @@ cdef class OpenCLPlayer(Player):
         ))
 
     cdef int fill(self, Access* target, char* pattern, int64_t length) noexcept nogil:
-        """OpenCL fills with an aligned pattern of 2**n bytes. Any other is laid once and doubled."""
+        """OpenCL fills with an aligned pattern of 2**n bytes. Others are laid once and doubled."""
         cdef Handle memory = memory_of(target)
         cdef int64_t start = offset_of(target), total = size_of(target), done = 0, size
         cdef char[4] word

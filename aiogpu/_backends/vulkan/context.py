@@ -45,7 +45,10 @@ def choose_queues(families: Any) -> list[tuple[int, int]]:
     """The family and index of each queue: those for kernels, then for uploads and downloads."""
     flags = [family.queueFlags for family in families]
     engines = vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT
-    main = next(i for i, f in enumerate(flags) if f & vk.VK_QUEUE_COMPUTE_BIT)
+    able = [i for i, f in enumerate(flags) if f & vk.VK_QUEUE_COMPUTE_BIT]
+    # NVIDIA runs the queues of a family without graphics side by side, and the others in turn.
+    plain = [i for i in able if not flags[i] & vk.VK_QUEUE_GRAPHICS_BIT]
+    main = next((i for i in plain if families[i].queueCount > 1), able[0])
     # A family that can do nothing but copy is the DMA engines, which run beside kernels.
     dma = [i for i, f in enumerate(flags) if f & vk.VK_QUEUE_TRANSFER_BIT and not f & engines]
     side = dma[0] if dma else main
