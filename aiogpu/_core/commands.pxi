@@ -14,6 +14,13 @@ cdef enum:  # the roles of a command
 cdef enum:  # a command's links
     IN_DEVICE, IN_STREAM, IN_LINE
 
+cdef extern from *:
+    "typedef struct { unsigned char kept: 1, watched: 1, gated: 1; } Marks;"
+    ctypedef struct Marks:
+        bint kept  # never withdrawn
+        bint watched
+        bint gated  # its holds may last, unlike those for a change of priority
+
 cdef struct Link:
     PyObject* previous
     PyObject* next
@@ -56,9 +63,7 @@ cdef class Command:
     cdef int level
     cdef unsigned char state
     cdef unsigned char role
-    cdef unsigned char kept  # never withdrawn
-    cdef unsigned char watched
-    cdef unsigned char gated  # its holds may last, unlike those for a change of priority
+    cdef Marks marks
 
     def __dealloc__(self):
         discard(&self.deps)
@@ -84,11 +89,6 @@ cdef class Command:
         """Of the caller who queued it, if it was held."""
         return None if self.extra is None else self.extra.context
 
-    cdef inline Extra more(self):
-        if self.extra is None:
-            self.extra = Extra.__new__(Extra)
-        return self.extra
-
 
 cdef class Handle:
     """A command and its device, which `Task` extends."""
@@ -98,6 +98,12 @@ cdef class Handle:
 
     def __init__(self, engine, Command command not None):
         self._engine, self._command = engine, command
+
+
+cdef inline Extra extra_of(Command command):
+    if command.extra is None:
+        command.extra = Extra.__new__(Extra)
+    return command.extra
 
 
 cdef inline Command command_at(Refs* refs, int index):

@@ -114,8 +114,9 @@ class Cost:
 class Op:
     """What a command does, in the form that the player takes."""
 
-    name: str
     launches: int
+    @property
+    def name(self) -> str: ...
     @property
     def kind(self) -> str: ...
     @property

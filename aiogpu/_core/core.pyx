@@ -20,7 +20,7 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.math cimport isinf
-from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, intptr_t, uint32_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, UINT16_MAX, int64_t, intptr_t, uint16_t, uint32_t
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 

@@ -4,10 +4,11 @@ cdef enum:
     STREAK = 128  # commands in a row after which the device starts without waiting for the turn
     FEW = 8  # commands of a lone request
     LONE_AWAITS = 48  # that may end in one turn without suspending their caller
+    POLL_WEIGHT = 64  # among more commands than this, waking the loop costs each next to nothing
     PACE = 64  # awaits in a row that one task may pass without suspending
 
 cdef double LONE_SECONDS = 500e-6  # likewise
-cdef double POLL_SECONDS = 300e-6  # a loop polls for less work than this, and else sleeps
+cdef double POLL_SECONDS = 500e-6  # a loop polls for less work than this, and else sleeps
 
 
 @cython.final
@@ -140,7 +141,7 @@ cdef class Core(Scheduler):
                 self.pool.read_notes()
             self.settle_memory(op, stream, turn, not fresh and op.sort < UPLOAD)
             command = self.add(op, stream, turn, held, fresh)
-            command.kept = kept
+            command.marks.kept = kept
             for observer in self.observers:
                 observer.queued(command)
             item = get_value(self.stage)
@@ -354,6 +355,8 @@ cdef class Core(Scheduler):
             return False
         if self.player.polite:
             return waited < self.spin_seconds
+        if self.window.weight > POLL_WEIGHT:
+            return False
         if shared_get(&self.player.near):
             return True
         for batch in self.window.batches:
@@ -426,7 +429,7 @@ cdef inline bint is_first_contents(Command command, Memory memory, StreamState s
     """Whether it is the `zeros` or `array` that made this buffer, and has gone nowhere yet."""
     return (
         command is not None
-        and command.kept
+        and command.marks.kept
         and command.line is not None
         and command.stream is stream
         and not command.dependants

@@ -67,7 +67,9 @@ cdef str fit(Shape* shape, Bounds* bounds, Step* step, int64_t* groups):
         return "no_local"
     step.dimensions = max(1, shape.local_dimensions) if shape.counts_groups else shape.dimensions
     for index in range(3):
-        step.local[index] = <uint32_t>local[index]
+        if local[index] > UINT16_MAX:
+            return "max_local_size"
+        step.local[index] = <uint16_t>local[index]
         step.items[index] = shape.size[index]
         if shape.counts_groups:
             step.items[index] = times(shape.size[index], local[index])

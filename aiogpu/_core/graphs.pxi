@@ -35,7 +35,7 @@ cdef class Planner:
 
     def add(self, Op op not None):
         """Returns its level: a barrier stands before each new one."""
-        cdef Op double = new_op(op.sort, op.name, STEP_NONE, op.count, 0, FREE)
+        cdef Op double = new_op(op.sort, None, STEP_NONE, op.count, 0, FREE)
         cdef Access* access
         cdef Command command
         cdef int index

@@ -279,7 +279,7 @@ cdef int note_filled(Command command, Memory memory, Access* access) except -1:
     if memory.untouched:
         memory.untouched = False
         if access.flags & ENTIRE:
-            return push(&command.more().filled, new_range(0, memory.size, memory))
+            return push(&extra_of(command).filled, new_range(0, memory.size, memory))
         memory.blank = Ranges.__new__(Ranges)
         memory.blank.add(0, memory.size, True)
     memory.blank = erased(memory.blank, command, memory, access)
@@ -297,7 +297,7 @@ cdef Ranges erased(Ranges ranges, Command command, Memory memory, Access* access
     for index in range(found.ranges.count):
         old = found.at(index)
         push(
-            &command.more().filled,
+            &extra_of(command).filled,
             new_range(max(old.start, access.start), min(old.end, access.end), memory),
         )
     return ranges if ranges.count else None

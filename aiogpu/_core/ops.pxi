@@ -4,6 +4,7 @@ cdef enum:
     LAUNCH, GRAPH, FILL, COPY, UPLOAD, DOWNLOAD
 
 cdef tuple KINDS = ("launch", "graph", "fill", "copy", "upload", "download")
+cdef tuple NAMES = ("launch", "graph", "fill", "copy", "write", "read")
 
 cdef enum:  # the usual ways to use a buffer
     READ = READS | NEEDS
@@ -44,8 +45,7 @@ cdef class Op:
     cdef unsigned char sort
     cdef unsigned char transfer_queue  # for a large transfer; else 0
     cdef signed char chunk  # of the staging memory, which it holds; else -1
-    cdef readonly str name
-    cdef object keeps  # whatever the step points into
+    cdef object keeps  # whatever the step points into, or else its name
     cdef Cost cost
     cdef list parts  # for one that was queued before its steps were known: those, in turn
 
@@ -57,6 +57,12 @@ cdef class Op:
             if self.step.accesses[index].place:
                 Py_XDECREF(<PyObject*>self.step.accesses[index].place.owner)
         PyMem_Free(self.step.accesses)
+
+    @property
+    def name(self):
+        if type(self.keeps) is str:
+            return self.keeps
+        return self.keeps.signature.name if self.sort == LAUNCH else NAMES[self.sort]
 
     @property
     def kind(self):
@@ -124,7 +130,7 @@ cdef class Op:
 
 cdef Op new_op(int sort, str name, int step, int accesses, int64_t data_size, Cost cost):
     cdef Op op = Op.__new__(Op)
-    op.sort, op.name, op.cost, op.weight, op.chunk = sort, name, cost, 1, -1
+    op.sort, op.keeps, op.cost, op.weight, op.chunk = sort, name, cost, 1, -1
     op.step.kind, op.step.data_size = step, data_size
     op.step.accesses = <Access*>zeroed(1, accesses * sizeof(Access) + data_size)
     op.step.data = <char*>(op.step.accesses + accesses)

@@ -68,7 +68,7 @@ cdef class Order:
     def add_marker(self, StreamState stream not None, list deps not None, Turn turn=None):
         """A host command that the stream's later work waits for. It is no work itself."""
         cdef Command marker = self.new_command(None, stream, MARKER)
-        marker.holds = marker.gated = 1
+        marker.holds = marker.marks.gated = 1
         for dep in deps:
             follow(marker, dep)
         self.follow_marker(marker)
@@ -90,7 +90,7 @@ cdef class Order:
             if waiter.state == PENDING and waiter.failure is None:
                 waiter.failure = marker.failure
         self.release_waiters(marker)
-        if marker.watched:
+        if marker.marks.watched:
             push(&self.news, marker)
         self.notify()
 
@@ -122,7 +122,7 @@ cdef class Order:
         """The ordered set of those that are called with it when it ends."""
         callbacks = {}
         if command.state < DONE:  # nothing here lets another thread run, so it needs no lock
-            callbacks, command.watched = self.callbacks.setdefault(command, callbacks), True
+            callbacks, command.marks.watched = self.callbacks.setdefault(command, callbacks), True
         return callbacks
 
     def blocker_of(self, Command command not None):
@@ -134,7 +134,7 @@ cdef class Order:
 
     def keep(self, Command command not None):
         """From now on it is never withdrawn, and doesn't end its stream's tail."""
-        command.kept = True
+        command.marks.kept = True
 
     def start_host(self, Command command not None):
         """Marks a host command as running. It has a `failure` then if its input is bad."""
@@ -166,7 +166,8 @@ cdef class Order:
         link(stream, command)
         self.lowest = min(self.lowest, command.priority)
         if held:
-            command.holds, command.gated, command.more().context = 1, True, copy_context()
+            command.holds = command.marks.gated = 1
+            extra_of(command).context = copy_context()
         if stream.marker is not None and not fresh:
             self.follow_marker(command)
         self.depend(command, 0, turn)
@@ -237,7 +238,7 @@ cdef class Order:
             outranks |= dep.priority < command.priority
             if dep.holds:
                 holds += 1
-                command.gated |= dep.gated
+                command.marks.gated |= dep.marks.gated
                 push(&dep.waiters, command)
             elif type(dep.line) is Turn and dep.line is not turn:
                 self.release(<Turn>dep.line)  # another loop's, which may be slow to turn
@@ -348,7 +349,7 @@ cdef class Order:
         command.state = RUNNING
         if command.role == WORK:
             self.running += 1
-            if not command.kept:
+            if not command.marks.kept:
                 command.stream.floor = max(command.stream.floor, command.seq)
 
     cdef int end(self, Command command, int state) except -1:
@@ -377,7 +378,7 @@ cdef class Order:
         discard(&command.waiters)
         if command.extra is not None:
             discard(&command.extra.filled)
-        if command.watched or command.failure is not None:
+        if command.marks.watched or command.failure is not None:
             push(&self.news, command)
         if command.role == WORK:
             if command.stream.next_fence:
@@ -397,7 +398,7 @@ cdef class Order:
         cdef Command fence = ledger.fences.popleft()
         fence.state, fence.failure, fence.line = DONE if failure is None else FAILED, failure, None
         ledger.next_fence = (<Command>ledger.fences[0]).seq if ledger.fences else 0
-        return push(&self.news, fence) if fence.watched else 0
+        return push(&self.news, fence) if fence.marks.watched else 0
 
     cdef int notify(self) except -1:
         """Runs Python, so it comes only when all is in order. A callback may end more."""
@@ -414,7 +415,7 @@ cdef class Order:
                     self.note_failure(command_at(&self.news, noted - 1))
                 command = command_at(&self.news, index)
                 index += 1
-                if command.watched:
+                if command.marks.watched:
                     for callback in list(self.callbacks.pop(command, ())):
                         callback(command)
             except BaseException as error:

@@ -1,7 +1,7 @@
 # The plain data that crosses to the player's thread, and what a backend's player implements.
 
 from cpython.pythread cimport PyThread_type_lock
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint64_t
 
 
 cdef extern from "system.h" nogil:
@@ -53,7 +53,7 @@ cdef struct Place:  # where one buffer lies
     int64_t capacity
     void* owner  # its Memory, which is not for the player
 
-cdef struct Access:
+cdef packed struct Access:
     Place* place  # NULL if it is no buffer, or was left out
     int64_t start
     int64_t end
@@ -62,7 +62,7 @@ cdef struct Access:
 cdef struct Step:
     unsigned char kind
     unsigned char dimensions
-    uint32_t local[3]  # zeros where the driver chooses
+    uint16_t local[3]  # zeros where the driver chooses
     int64_t items[3]
     void* code  # a Code's pointer, or a Series
     Access* accesses

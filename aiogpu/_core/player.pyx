@@ -22,8 +22,8 @@ cdef int MOST_SUBMISSIONS = 60
 cdef double SPIN_SECONDS = 250e-6
 cdef double POLITE_SPIN_SECONDS = 50e-6
 # Shortly before work is expected to end, it spins again, and then has a loop woken to poll.
-cdef double LEAD_SECONDS = 300e-6
-cdef double WAKING_SECONDS = 120e-6
+cdef double LEAD_SECONDS = 400e-6
+cdef double WAKING_SECONDS = 300e-6
 cdef double FORESEEABLE_SECONDS = 0.02
 cdef double LONGEST_NAP = 0.004
 cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue

@@ -247,7 +247,7 @@ cdef Found last_users(Memory memory, int64_t before):
         command = command_at(&users.ranges, index)
         # Not held work, even for a command that waits for it anyway: that one may be withdrawn,
         # and then whoever uses the new buffer next would wait for a gate that is none of theirs.
-        if command.seq >= before or (command.holds and command.gated):
+        if command.seq >= before or (command.holds and command.marks.gated):
             return None
     return users if users.ranges.count else None
 

@@ -165,7 +165,7 @@ cdef class Scheduler(Withdrawals):
                 if submission.queue < WORK_QUEUES:
                     self.last_long[submission.queue] = batch.number
             if command.op.parts is not None and len(command.op.parts) > 1:
-                command.more()
+                extra_of(command)
                 command.extra.next_part += 1
                 if command.extra.next_part < len(command.op.parts):
                     command.dependants += 1  # begun, so it can't be withdrawn

@@ -3,7 +3,9 @@
 cdef class Withdrawals(Order):
     def withdraw(self, Command command not None):
         """Returns whether it went."""
-        if command.op is None or command.kept or command.state != PENDING or command.dependants:
+        if command.op is None or command.marks.kept:
+            return False
+        if command.state != PENDING or command.dependants:
             return False
         self.take_back(command)
         self.notify()
@@ -28,9 +30,9 @@ cdef class Withdrawals(Order):
             previous = command.links[<int>IN_STREAM].previous
             self.give_up_markers(stream, command.seq)
             if command.state != PENDING or command.dependants:
-                if not command.kept:
+                if not command.marks.kept:
                     break
-            elif not command.kept:
+            elif not command.marks.kept:
                 self.take_back(command)
             else:
                 # No reason to stop. It is put back afterwards, to depend on none of those that go.
@@ -39,7 +41,7 @@ cdef class Withdrawals(Order):
                     push(&kept.ranges, command)
                 self.let_go(command)
                 discard(&command.deps)
-            if command.kept and not kept.ranges.count:
+            if command.marks.kept and not kept.ranges.count:
                 stream.settled = <PyObject*>command
             # Those that each slice must take out again make it longer, so that the sum is linear.
             left += -1 if command.seq < stream.reached else 1

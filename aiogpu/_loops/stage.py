@@ -47,10 +47,12 @@ current: ContextVar[Stage | None] = ContextVar("aiogpu stage", default=None)
 current_stage = current.get
 
 
-async def in_turn(wait: Awaitable[T]) -> T:
-    """Waits without letting a pipeline's later items overtake the caller."""
+def in_turn(wait: Awaitable[T]) -> Awaitable[T]:
+    """A wait that doesn't let a pipeline's later items overtake the caller."""
     stage = current.get()
-    if stage is None:
-        return await wait
+    return wait if stage is None else _keeping_turn(stage, wait)
+
+
+async def _keeping_turn(stage: Stage, wait: Awaitable[T]) -> T:
     with stage.keeping_turn():
         return await wait
