@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._api import display
+from aiogpu._api.async_only import AsyncOnly
 from aiogpu._api.buffer import Buffer, allocate, allocate_now
 from aiogpu._api.graph import Graph
 from aiogpu._api.pinned import allocate_pinned
@@ -37,7 +38,7 @@ Shape = int | tuple[int, ...]
 Path = str | os.PathLike[str]
 
 
-class Device:
+class Device(AsyncOnly):
     """From `aiogpu.open`. Any thread or loop of the process that opened it may use it."""
 
     def __init__(self, engine: Engine, close_timeout: float) -> None:

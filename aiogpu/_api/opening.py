@@ -17,7 +17,10 @@ from aiogpu._errors import ArgumentError, Error
 from aiogpu._loops.jupyter import wake_on_signals
 from aiogpu._loops.threads import in_thread
 
-_CURE = "write `async with aiogpu.open() as gpu`, or `gpu = await aiogpu.open()`"
+_CURE = (
+    "write `async with aiogpu.open() as gpu`, or `gpu = await aiogpu.open()`, or in plain code "
+    "`gpu = aiogpu.blocking(aiogpu.open())`"
+)
 _open: weakref.WeakKeyDictionary[Device, None] = weakref.WeakKeyDictionary()
 _open_lock = threading.Lock()
 

@@ -6,6 +6,7 @@ from contextvars import Token, copy_context
 from types import TracebackType
 from typing import Self
 
+from aiogpu._api.async_only import AsyncOnly
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.program import Module, Program
 from aiogpu._api.task import RecordedTask, StreamFence, Task
@@ -35,7 +36,7 @@ class Gate:
         return self._open
 
 
-class Stream:
+class Stream(AsyncOnly):
     """From `async with gpu.stream()`. Current for this task and the tasks that it starts."""
 
     def __init__(self, engine: Engine, priority: int) -> None:
@@ -107,11 +108,13 @@ class Stream:
             pass  # from another context it can't be reset, and needn't be: a left stream redirects
         if state.parent is not None:  # or streams begun inside one another would form a chain
             state.parent = state.parent.nearest_open()
-        if not (state.count or state.failures or self._afters):
+        with lock:  # or another thread could have ended its work, and not yet noted a failure
+            has_work = state.count or state.failures or state.cut_short
+        if not (has_work or self._afters):
             state.context = None
         elif not engine.forked:
             try:
-                if kind is None and (state.count or state.failures):
+                if kind is None and has_work:
                     await StreamFence(engine, engine.fence(state))
             finally:
                 await self._leave(may_wait=kind is not GeneratorExit)

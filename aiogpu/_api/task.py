@@ -8,7 +8,7 @@ from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure, unseen_in
 from aiogpu._engine.recorder import Recorder
-from aiogpu._errors import Error
+from aiogpu._errors import Error, WithdrawnError
 from aiogpu._loops.stage import current_stage, in_turn
 
 
@@ -88,7 +88,13 @@ class StreamFence(Task):
         with lock:
             if self._found is None:
                 fence = self._command
-                self._found = [pair for pair in unseen_in(fence.stream)[:1] if pair[0] < fence.seq]
+                found, cut = unseen_in(fence.stream)[:1], fence.stream.cut_short
+                if cut and not found:
+                    error = WithdrawnError(
+                        "the device was closed before this stream's work had run"
+                    )
+                    found = [(fence.seq, Failure(error, fence))] if cut < fence.seq else []
+                self._found = [pair for pair in found if pair[0] <= fence.seq]
             return self._found
 
 

@@ -6,6 +6,7 @@ import os
 from types import TracebackType
 from typing import Self
 
+from aiogpu._api.async_only import AsyncOnly
 from aiogpu._core import lock
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, Error
@@ -16,7 +17,7 @@ from aiogpu._tracing.layout import arrange
 from aiogpu._tracing.timeline import timeline_html
 
 
-class Trace:
+class Trace(AsyncOnly):
     """From `async with gpu.trace()`. It keeps the first 100,000 commands and builds of any task.
 
     Leaving waits for the work that was queued inside; leaving by an exception returns at once.

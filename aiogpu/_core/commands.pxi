@@ -214,6 +214,7 @@ cdef class StreamState(Ledger):
     cdef public object context  # of whoever opened it, for the log
     # Failures that nobody has seen, with the first and last command that each reached.
     cdef public dict failures
+    cdef readonly int64_t cut_short  # the first command that closing withdrew, or 0
     cdef readonly Command marker
     cdef int64_t floor  # the last command that has begun and could have been withdrawn
     cdef bint withdrawing  # in slices, between which none of its tail may start

@@ -209,17 +209,29 @@ cdef class Core(Scheduler):
         turn.may_go_on, turn.callbacks, turn.began = loop.may_go_on, [], clock_seconds()
         self.turns[loop] = self.turn = turn
         shared_swap(&self.player.quiet, 1)
-        self.player.count_turn(1)
+        self.note_turns()
         return turn
 
     def end_turn(self, Turn turn not None):
         if not turn.ended:
             turn.ended = True
             del self.turns[turn.loop]
-            self.player.count_turn(-1)
+            self.note_turns()
             if self.turn is turn:
                 self.turn = None
             self.release(turn)
+
+    def release_other_turns(self):
+        """For a caller that waits for any work at all. Another loop may be slow to turn."""
+        present = self.present_turn()
+        for turn in list(self.turns.values()):
+            if turn is not present:
+                self.release(turn)
+
+    cdef int note_turns(self) except -1:
+        cdef Turn oldest = next(iter(self.turns.values()), None) if self.turns else None
+        self.player.note_turns(0 if oldest is None else oldest.began)
+        return 0
 
     cdef inline Turn present_turn(self):
         cdef Turn turn = self.turn
@@ -423,18 +435,3 @@ cdef class Core(Scheduler):
         for observer in self.observers:
             observer.ran(ran, batch.posted, submission.began, submission.ended, timings)
         return 0
-
-
-cdef inline bint is_first_contents(Command command, Memory memory, StreamState stream) noexcept:
-    """Whether it is the `zeros` or `array` that made this buffer, and has gone nowhere yet."""
-    return (
-        command is not None
-        and command.marks.kept
-        and command.line is not None
-        and command.stream is stream
-        and not command.dependants
-        and command.extra is not None
-        and command.extra.filled.count > 0
-        and memory.predecessor is None
-        and memory.block is not None
-    )

@@ -15,6 +15,7 @@ cdef class Lock:
     cdef unsigned long owner
     cdef int depth
     cdef int waiting
+    cdef list put_off  # until its holder lets go
     cdef PyThread_type_lock baton  # released to hand it to a thread that waits
 
     def __cinit__(self):
@@ -23,6 +24,7 @@ cdef class Lock:
     def reset(self):
         """For a forked child, which lacks the thread that may have held it."""
         self.depth = self.waiting = 0
+        self.put_off = None
         self.baton = PyThread_allocate_lock()
         if not self.baton:
             raise MemoryError
@@ -32,6 +34,13 @@ cdef class Lock:
     def held(self):
         """By this thread."""
         return self.depth > 0 and self.owner == <unsigned long>PyThread_get_thread_ident()
+
+    def after_release(self, action):
+        if self.held:
+            self.put_off = self.put_off or []
+            self.put_off.append(action)
+        else:
+            call_quietly(action)
 
     def __enter__(self):
         self.acquire()
@@ -51,6 +60,13 @@ cdef class Lock:
             self.depth -= 1
             if not self.depth and self.waiting:
                 PyThread_release_lock(self.baton)
+            if not self.depth and self.put_off is not None:
+                self.catch_up()
+
+    cdef void catch_up(self) noexcept:
+        actions, self.put_off = self.put_off, None
+        for action in actions:
+            call_quietly(action)
 
     cdef void wait(self) noexcept:
         cdef bint handed = False
@@ -61,6 +77,11 @@ cdef class Lock:
                 handed = PyThread_acquire_lock_timed(self.baton, 100000, 0) == 1
         self.waiting -= 1
         self.depth = 0
+
+
+cdef void call_quietly(object action) noexcept:
+    """An exception goes to `sys.unraisablehook`."""
+    action()
 
 
 cdef Lock guard = Lock()

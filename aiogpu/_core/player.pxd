@@ -135,8 +135,8 @@ cdef class Player:
     cdef int64_t lost  # the driver's status, once nothing can go on
     cdef int64_t quiet  # a loop is about to look, so the keeper needn't be woken
     cdef int64_t near  # a submission is expected to end in a moment
-    cdef int64_t turns  # of loops, that have begun or ended
-    cdef int64_t open_turns
+    cdef int64_t _turns  # of loops, that have begun or ended
+    cdef int64_t _oldest_turn  # when that began, in microseconds
     cdef int64_t _ticking
     cdef int64_t _alerts
     cdef int64_t _inbox
@@ -146,6 +146,9 @@ cdef class Player:
     cdef Bell _news
     # Under the GIL:
     cdef bint _accepting
+    # The keeper's:
+    cdef int64_t _turns_seen
+    cdef double _looked
     # The player's thread's:
     cdef Line _waiting[ALL_QUEUES]
     cdef Line _running[ALL_QUEUES]
@@ -167,7 +170,7 @@ cdef class Player:
     cdef void post(self, Submission* submission) noexcept
     cdef void resume(self) noexcept
     cdef void drop(self, Series* series) noexcept
-    cdef void count_turn(self, int change) noexcept
+    cdef void note_turns(self, double oldest) noexcept
     cdef void wake_keeper(self) noexcept nogil
 
     cdef void _play(self) noexcept nogil

@@ -39,13 +39,14 @@ class Player:
 
     def stop(self) -> None: ...
     def close(self) -> None:
-        """Ends what was still running. Call it after `play` has returned and the device is idle."""
+        """Ends what was running. Call it after `play` has returned and the device is idle."""
 
     def copy(
         self, source: Allocation, start: int, target: Allocation, to: int, size: int, entire: bool
     ) -> int:
         """Copies to or from host memory beside other work, and waits. Returns the status."""
 
+    def note_lost(self, status: int) -> None: ...
     @property
     def lost_status(self) -> int: ...
     @property

@@ -106,14 +106,19 @@ cdef class Player:
         ring(&self._work)
 
     def close(self):
-        """Ends what was still running. Call it after `play` has returned and the device is idle."""
+        """Ends what was still running, unless the device is lost.
+
+        Call it after `play` has returned and the device is idle.
+        """
         cdef int queue
         cdef void* recorded
         self._accepting = False
         with nogil:
             for queue in range(ALL_QUEUES):
-                while self._running[queue].first:
+                while self._running[queue].first and not shared_get(&self.lost):
                     self._end(pop(&self._running[queue], NULL))
+                while self._running[queue].first:
+                    self.recycle(pop(&self._running[queue], NULL))
                 while self._waiting[queue].first:
                     self.recycle(pop(&self._waiting[queue], NULL))
         # With the GIL, as `drop` has, so that the two never meet.
@@ -162,6 +167,9 @@ cdef class Player:
         PyThread_free_lock(submission.done)
         return submission.status
 
+    def note_lost(self, int status):
+        self.lose(status)
+
     @property
     def lost_status(self):
         return shared_get(&self.lost)
@@ -181,29 +189,29 @@ cdef class Player:
 
     def wait_for_news(self):
         """For the keeper: sleeps until an alert, or until a loop's turn is overdue (then True)."""
-        cdef int64_t rings, turns = -1, latest
-        cdef double looked = 0
+        cdef int64_t rings, turns, began
+        cdef double now
         cdef bint overdue = False
         with nogil:
-            while not overdue:
-                rings = shared_get(&self._news.rings)
-                if shared_swap(&self._alerts, 0):
-                    break
-                if clock_seconds() >= looked + TICK_SECONDS or not shared_get(&self._ticking):
+            while True:
+                rings, now = shared_get(&self._news.rings), clock_seconds()
+                if now >= self._looked + TICK_SECONDS or not shared_get(&self._ticking):
                     # Cleared before looking, so that a turn which begins just now rings again.
                     shared_swap(&self._ticking, 0)
-                    latest, looked = shared_get(&self.turns), clock_seconds()
-                    if latest != turns or shared_get(&self.open_turns):
+                    turns, began = shared_get(&self._turns), shared_get(&self._oldest_turn)
+                    if turns != self._turns_seen or began:
                         shared_swap(&self._ticking, 1)
-                        overdue = latest == turns
-                    turns = latest
-                if not overdue:
-                    sleep(&self._news, rings, TICK_SECONDS if shared_get(&self._ticking) else -1)
+                    overdue = 0 < began < (now - TICK_SECONDS) * 1e6
+                    self._turns_seen, self._looked = turns, now
+                if shared_swap(&self._alerts, 0) or overdue:
+                    break
+                sleep(&self._news, rings, TICK_SECONDS if shared_get(&self._ticking) else -1)
         return overdue
 
-    cdef void count_turn(self, int change) noexcept:
-        shared_add(&self.open_turns, change)
-        shared_add(&self.turns, 1)
+    cdef void note_turns(self, double oldest) noexcept:
+        """Takes when the oldest open turn began, or 0 if there is none."""
+        shared_swap(&self._oldest_turn, <int64_t>(oldest * 1e6))
+        shared_add(&self._turns, 1)
         if not shared_get(&self._ticking):
             ring(&self._news)
 

@@ -13,7 +13,7 @@ cdef class MemoryPool:
     cdef readonly int64_t returning  # dropped, but queued work still uses them
     cdef readonly int64_t pooled
     cdef readonly int64_t returns  # how often a block has come back
-    cdef public int64_t room  # `take` refuses what would bring `in_use` over this
+    cdef public int64_t room  # only an allocation that was granted may bring `in_use` over this
     cdef public int64_t largest
     cdef public bint waited_for  # so a drop must wake the keeper
     cdef readonly int64_t most_pooled
@@ -300,3 +300,18 @@ cdef bint leads_to(Command command, Command goal, int* looks) noexcept:
         if leads_to(command_at(&command.deps, index), goal, looks):
             return True
     return False
+
+
+cdef inline bint is_first_contents(Command command, Memory memory, StreamState stream) noexcept:
+    """Whether it is the `zeros` or `array` that made this buffer, and has gone nowhere yet."""
+    return (
+        command is not None
+        and command.marks.kept
+        and command.line is not None
+        and command.stream is stream
+        and not command.dependants
+        and command.extra is not None
+        and command.extra.filled.count > 0
+        and memory.predecessor is None
+        and memory.block is not None
+    )

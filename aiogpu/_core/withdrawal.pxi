@@ -66,6 +66,8 @@ cdef class Withdrawals(Order):
                 command.failure = failure
                 if failure is not None:
                     self.fail_fences(command.stream, failure)
+                else:
+                    command.stream.cut_short = command.seq
                 self.end(command, WITHDRAWN)
                 most -= 1
         while not previous and self.joins.first:

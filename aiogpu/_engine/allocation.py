@@ -82,7 +82,7 @@ class _Request:
         allocator = self._allocator
         if not claim.granted:
             self._log("waiting for memory")
-            self._wake()
+            self._engine.expect_all_work()
             await self._wait(
                 claim.callbacks,
                 lambda: (
@@ -146,7 +146,7 @@ class _Request:
         with lock:
             allocator.watch(1)
             allocator.returned[called.append] = None
-            self._engine.pump.wake()
+        self._engine.expect_all_work()
         try:
             await self._wait(
                 allocator.returned, lambda: called or allocator.pool.returns != returns
@@ -158,10 +158,6 @@ class _Request:
     async def _wait(self, callbacks: Callbacks, is_done: Callable[[], object]) -> None:
         await self._engine.wait_until(callbacks, is_done)
         self._engine.check()
-
-    def _wake(self) -> None:
-        with lock:
-            self._engine.pump.wake()
 
     def _earlier_items_may_free(self) -> bool:
         """In a pipeline, they hold memory that a sequential loop would have dropped by now."""

@@ -15,8 +15,8 @@ from aiogpu._core import WRITES, Command, Memory, Op, Packer, clock, lock, outli
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure
+from aiogpu._engine.logs import log_soon
 from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError, WithdrawnError
-from aiogpu._log import logger
 from aiogpu._loops.loops import Callbacks, call_all, checkpoint
 
 
@@ -32,6 +32,7 @@ class _News:
         if self.turn is not None:
             self._held = deque()
             self.turn.callbacks.append(self.release)
+            build.engine.held_news[self._ask] = None
 
     def started(self) -> None:
         self._post(self._build.note_started)
@@ -44,8 +45,13 @@ class _News:
 
     def release(self) -> None:
         held, self._held, self.turn = self._held, None, None
+        self._build.engine.held_news.pop(self._ask, None)
         for note in held or ():
             note()
+
+    def _ask(self, loop: object) -> None:
+        if self.turn is not None and self.turn.loop is not loop and self._build.holds_work():
+            self._pump.post(self.release)
 
     def _post(self, note: Callable[[], None]) -> None:
         self._pump.post(lambda: note() if self._held is None else self._held.append(note))
@@ -74,12 +80,24 @@ class Build:
         with lock:
             engine.check()
             self._news = _News(self)
-            self.job = start(self._news)
             engine.building += 1
-            engine.on_stop[self._abort] = None
+        try:
+            self.job = start(self._news)  # which reads files, so not under the lock
+        except BaseException:
+            with lock:
+                engine.building -= 1
+            raise
+        with lock:
+            if engine.stopped is not None:
+                self._abort(engine.stopped())
+            elif self.outcome is None:
+                engine.on_stop[self._abort] = None
 
     def is_launchable(self, kernel: str) -> bool:
         return kernel in self.packers
+
+    def holds_work(self) -> bool:
+        return bool(self._deferred or self.needed)
 
     def error_of(self, kernel: str | None) -> Error | None:
         """Why a kernel, or else the whole, can't be had. None if it can, or may yet."""
@@ -245,7 +263,7 @@ class Build:
                 outcome.cached,
                 list(self.loaded),
             )
-        self._context.copy().run(self._log, outcome)
+        self._log(outcome)
         if isinstance(error, DeviceLostError):
             engine.lose(error)
         if engine.stopped is not None:
@@ -255,14 +273,17 @@ class Build:
         call_all(self.callbacks)
 
     def _log(self, outcome: Outcome) -> None:
-        log = logger().bind(program=self.name, device=self.engine.info.name)
+        log = partial(
+            log_soon, context=self._context, program=self.name, device=self.engine.info.name
+        )
         for warning in outcome.warnings:
-            log.warning(warning)
+            log("warning", warning)
         seconds = round(clock() - self._began, 4)
         if outcome.error is None:
-            log.info("build done", seconds=seconds, cached=outcome.cached)
+            log("info", "build done", seconds=seconds, cached=outcome.cached)
         elif self.status == "failed" and self.engine.stopped is None:
             # Whoever waits is about to hear of it. Otherwise, the log may be the only one to.
-            self.failure_of(outcome.error).logged = not self.callbacks and not self._is_needed()
-            report = log.warning if self.failure_of(outcome.error).logged else log.info
-            report("build failed", seconds=seconds, error=str(outcome.error))
+            failure = self.failure_of(outcome.error)
+            failure.logged = not self.callbacks and not self._is_needed()
+            level = "warning" if failure.logged else "info"
+            log(level, "build failed", seconds=seconds, error=str(outcome.error))

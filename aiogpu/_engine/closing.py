@@ -6,9 +6,9 @@ from functools import partial
 from aiogpu._core import lock
 from aiogpu._engine.engine import ENDED_AT_ONCE, Engine, logged_failure
 from aiogpu._engine.failures import Failure, unseen_in
+from aiogpu._engine.logs import log_soon
 from aiogpu._engine.threads import start_timer
 from aiogpu._errors import DeviceLostError
-from aiogpu._log import logger
 from aiogpu._loops.loops import Callbacks, call_all, current_loop
 from aiogpu._loops.threads import let_others_run
 
@@ -55,7 +55,8 @@ async def _finish(engine: Engine, patience: float) -> bool:
 def _shut_down(engine: Engine, patience: float, freed: Callbacks) -> None:
     core = engine.core
     if not patience:
-        logger().error(
+        log_soon(
+            "error",
             "closing gave up on work that did not end",
             device=engine.info.name,
             commands=core.ledger.count,
@@ -73,11 +74,13 @@ def _shut_down(engine: Engine, patience: float, freed: Callbacks) -> None:
         if timer is not None:
             timer.cancel()
         with lock:
-            if not core.player.lost_status:
-                core.reap()
+            core.reap()
         assert engine.stopped is not None
         # What is running even now is a transfer whose threads have left, or was never submitted.
-        last = engine.loss or logged_failure(engine.stopped())
+        lost = core.player.lost_status
+        last = engine.loss or logged_failure(
+            engine.backend.loss(lost) if lost else engine.stopped()
+        )
         for failure, running in ((engine.loss, False), (last, True)):
             more = True
             while more:

@@ -18,6 +18,7 @@ from aiogpu._loops.threads import OPENING_THREAD
 
 _MOST_COPIERS = 6  # threads for each direction
 _EXIT_SECONDS = 2.0
+_BUSY_EXIT_SECONDS = 30.0  # for a CPU driver, which may be compiling for each of many launches
 _OPENING_SECONDS = 30.0
 _live: set["Driver"] = set()
 
@@ -27,6 +28,7 @@ class Driver:
         """Blocking."""
         self.backend = backend = open_backend(info)
         self.player = backend.player
+        self.is_cpu = info.kind == "cpu"
         self._allocations: set[Allocation] = set()
         try:
             self.staging = self.allocate(STAGING_BYTES, host=True)
@@ -141,6 +143,10 @@ def _stop_all() -> None:
     for driver in drivers:
         driver.exiting = True
         driver.shut_down()
-    deadline = time.monotonic() + _EXIT_SECONDS
+    began = time.monotonic()
     for driver in drivers:
-        driver.stopped.wait(max(deadline - time.monotonic(), 0))
+        driver.stopped.wait(max(began + _EXIT_SECONDS - time.monotonic(), 0))
+        while driver.is_cpu and time.monotonic() < began + _BUSY_EXIT_SECONDS:
+            used = time.process_time()
+            if driver.stopped.wait(0.5) or time.process_time() - used < 0.05:
+                break

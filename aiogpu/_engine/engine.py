@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,14 +15,14 @@ from aiogpu._core import Command, Copies, Core, Op, StreamState, Window, lock
 from aiogpu._engine.allocator import Allocator
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.failures import Failure
+from aiogpu._engine.logs import log_soon
 from aiogpu._engine.pump import Pump
 from aiogpu._engine.recorder import Recorder
 from aiogpu._engine.reports import Reports
 from aiogpu._engine.ring import Ring
 from aiogpu._errors import ClosedError, DeviceLostError, Error, OverloadedError, WithdrawnError
-from aiogpu._log import logger
 from aiogpu._loops import interrupts, stage
-from aiogpu._loops.loops import Callbacks, call_all, current_loop, current_task
+from aiogpu._loops.loops import Callbacks, Loop, call_all, current_loop, current_task
 
 _SHORT_BACKLOG = 4096
 ENDED_AT_ONCE = 512  # commands, when very many are withdrawn or fail
@@ -66,6 +67,8 @@ class Engine:
         self.forked = False
         self.gated = 0  # streams' waits for gates, or for other devices, which may have some
         self.building = self.builds = self.cache_hits = 0
+        # Of builds that keep their news until a turn ends: called with a loop that waits for work.
+        self.held_news: Callbacks = {}
         self._drained: Callbacks = {}
         key = id(self)
         alive = _engines[key] = weakref.ref(self, lambda _: _engines.pop(key))
@@ -169,7 +172,10 @@ class Engine:
         """Always lets the loop turn."""
         if self.forked:
             self.check_process()
-        return current_loop().wait(self.core.callbacks_of(command), command.has_ended, timeout)
+        loop = current_loop()
+        if self.held_news and (command.holds or command.op is None):
+            self._ask_for_news(loop)
+        return loop.wait(self.core.callbacks_of(command), command.has_ended, timeout)
 
     async def wait_until(self, callbacks: Callbacks, is_done: Callable[[], object]) -> None:
         """`callbacks` are called when the answer may have changed. A stop ends the wait too."""
@@ -191,8 +197,23 @@ class Engine:
     async def drain(self) -> None:
         self.check()
         await current_loop().checkpoint()
+        if not self._is_short():
+            self.expect_all_work()
         await self.wait_until(self._drained, self._is_short)
         self.check()
+
+    def expect_all_work(self) -> None:
+        """For a wait that any work may end. Another loop may be waiting for the caller's thread,
+        and must not keep its part until it turns."""
+        self._ask_for_news(current_loop())
+        with lock:
+            self.core.release_other_turns()
+            self.pump.wake()
+
+    def _ask_for_news(self, loop: Loop) -> None:
+        with lock:
+            for ask in list(self.held_news):
+                ask(loop)
 
     def _is_short(self) -> bool:
         return self.core.ledger.count <= min(_SHORT_BACKLOG, self.max_queued // 2)
@@ -244,7 +265,7 @@ class Engine:
 
         with lock:
             if self.stopped is None:
-                logger().error("device lost", device=self.info.name, error=str(error))
+                log_soon("error", "device lost", device=self.info.name, error=str(error))
                 self.loss = logged_failure(error)
                 self.stop(again)
                 self.end_all(self.loss, running=True)
@@ -283,6 +304,14 @@ def _closed() -> Error:
     return ClosedError(
         "the device is closed; use it inside its `async with` block, or open it anew"
     )
+
+
+@atexit.register
+def _log_unseen() -> None:
+    """A program may end without closing its device, and before the grace for failures has."""
+    for engine in all_engines():
+        if not engine.forked:
+            engine.reports.flush()
 
 
 def _after_fork() -> None:

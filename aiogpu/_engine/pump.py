@@ -59,10 +59,12 @@ class Pump:
             with lock:
                 action()
 
-    def end_turn_of(self, loop: Loop) -> None:
+    def end_turns_here(self, outer: Loop | None) -> None:
+        """Of `outer`, and of any other loop that is running on this thread."""
         with lock:
-            if (turn := self._core.turns.get(loop)) is not None:
-                self._end(turn, may_poll=False)
+            for turn in list(self._core.turns.values()):
+                if turn.loop is outer or turn.loop.running() is turn.loop.token:
+                    self._end(turn, may_poll=False)
 
     def tend(self, overdue: bool) -> None:
         """For the keeper."""

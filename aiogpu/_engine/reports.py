@@ -6,8 +6,8 @@ from contextvars import Context
 
 from aiogpu._core import StreamState, lock
 from aiogpu._engine.failures import unseen_in
+from aiogpu._engine.logs import log_soon
 from aiogpu._engine.threads import start_timer
-from aiogpu._log import logger
 
 _GRACE_SECONDS = 0.25  # in which whoever awaits the work, or what depends on it, hears first
 _KEPT = 16  # logged failures of the default stream that a fence or closing can still raise
@@ -41,13 +41,8 @@ class Reports:
             if not failure.logged:
                 failure.logged = True
                 context = failure.context or stream.context or Context()
-                context.copy().run(self._log, failure.error)
+                error = f"{type(failure.error).__name__}: {failure.error}"
+                event = "work failed and nothing awaited it"
+                log_soon("error", event, context, device=self._device, error=error)
             if index >= _KEPT and stream.failures:
                 del stream.failures[failure]
-
-    def _log(self, error: Exception) -> None:
-        logger().error(
-            "work failed and nothing awaited it",
-            device=self._device,
-            error=f"{type(error).__name__}: {error}",
-        )

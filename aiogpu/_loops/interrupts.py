@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from aiogpu._core import lock
 
@@ -29,7 +30,7 @@ _SIGINT, _DEFAULT, _current = _signal.SIGINT, _signal.default_int_handler, _sign
 
 def guard() -> None:
     """Called again and again, since a notebook puts the default back for each cell."""
-    if _current(_SIGINT) is _DEFAULT and _on_main_thread():
+    if _holders and _current(_SIGINT) is _DEFAULT and _on_main_thread():
         _signal.signal(_SIGINT, _handle)
 
 
@@ -42,6 +43,15 @@ def release(key: int) -> None:
     _holders.discard(key)
     if not _holders and _current(_SIGINT) is _handle and _on_main_thread():
         _signal.signal(_SIGINT, _DEFAULT)
+
+
+def take_from_loop() -> Any:
+    """Replaces and returns a handler that leaves Ctrl-C to a loop, which is not going to turn."""
+    handler = _current(_SIGINT)
+    module = getattr(getattr(handler, "func", handler), "__module__", None) or ""
+    if module.startswith(("ipykernel.", "asyncio.runners")) and _on_main_thread():
+        return _signal.signal(_SIGINT, _handle)
+    return None
 
 
 def protect_on_trio(*functions: Callable[..., object]) -> None:

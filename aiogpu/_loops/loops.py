@@ -192,6 +192,7 @@ class _Trio(EventLoop):
 
 class _Here(threading.local):
     loop: Loop | None = None  # the last that this thread has used
+    plain: Loop | None = None  # that of the innermost `blocking`
 
 
 here = _Here()
@@ -202,7 +203,9 @@ def find_loop() -> Loop | None:
     if loop is None or loop.running() is not loop.token:
         trio: Any = sys.modules.get("trio")
         running = asyncio._get_running_loop()
-        if hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_task():
+        if here.plain is not None and here.plain.running() is here.plain:
+            loop = here.loop = here.plain
+        elif hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_task():
             loop = here.loop = _Trio(trio)
         else:
             loop = here.loop = None if running is None else _Asyncio(running)

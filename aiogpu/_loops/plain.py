@@ -3,23 +3,25 @@
 import asyncio
 import math
 import re
+import signal
 import types
 from collections.abc import Awaitable, Callable, Generator
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from aiogpu._errors import Error
-from aiogpu._loops.loops import Callbacks, Loop, current_task, here
+from aiogpu._loops import interrupts, stage
+from aiogpu._loops.loops import Callbacks, Loop, current_task, find_loop, here
 
 T = TypeVar("T")
 
 _FOREIGN = (
     "`aiogpu.blocking` takes only aiogpu's awaitables, and coroutines that await only those. This "
-    "one awaits something that needs an event loop: run it with `asyncio.run`, or on your loop"
+    "one awaits something that needs an event loop: `await` it on one, as under `asyncio.run`"
 )
 # How asyncio, anyio and trio complain, before they come to suspend.
-_NEEDS_A_LOOP = re.compile("event loop|async context|inside a task|async library")
+_NEEDS_A_LOOP = re.compile("event loop|async context|inside a task|async library|create_future")
 
 
 class _Pause:
@@ -41,10 +43,28 @@ class PlainLoop(Loop):
     def __init__(self) -> None:
         caller = current_task()  # the same inside as outside, for a recording's sake
         self.token = self
-        self.running = lambda: here.loop
+        self.outer, self._outer_plain = find_loop(), here.plain
+        under = asyncio._get_running_loop()  # any other is one that the coroutine has started
+        self.running = lambda: here.plain if asyncio._get_running_loop() is under else None
         self.current_task = lambda: caller
         self._calls: SimpleQueue[tuple[Callable[..., object], tuple[object, ...]]] = SimpleQueue()
         self._alive = True
+        self._has_grace = True
+
+    def __enter__(self) -> Self:
+        # A pipeline's stage can't keep the order of what it does through here.
+        self._stage = stage.current.set(None) if stage.current.get() else None
+        here.loop = here.plain = self
+        self._handler = interrupts.take_from_loop() if self.outer else None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        here.loop, here.plain, self._alive = self.outer, self._outer_plain, False
+        if self._handler is not None:
+            signal.signal(signal.SIGINT, self._handler)
+        if self._stage is not None:
+            stage.current.reset(self._stage)
+        self._run_calls()
 
     def soon(self, callback: Callable[..., object], *args: object) -> None:
         self._calls.put((callback, args))
@@ -75,17 +95,12 @@ class PlainLoop(Loop):
             callbacks.pop(wake, None)
 
     def run(self, awaitable: Awaitable[T], timeout: float) -> T:
-        outer = here.loop
         try:
-            here.loop = self
             return self._drive(awaitable.__await__(), timeout)
-        except RuntimeError as error:
+        except (RuntimeError, AttributeError) as error:
             if isinstance(error, Error) or not _NEEDS_A_LOOP.search(str(error)):
                 raise
             raise Error(_FOREIGN) from error
-        finally:
-            here.loop, self._alive = outer, False
-            self._run_calls()
 
     def _drive(self, steps: Generator[Any, None, T], timeout: float) -> T:
         deadline = monotonic() + timeout
@@ -108,7 +123,7 @@ class PlainLoop(Loop):
             if deadline < math.inf or timeout == math.inf:
                 raise
             raise TimeoutError(
-                f"this did not end within the timeout of {timeout:g} s, and was cancelled"
+                f"this did not end within the timeout of {timeout:g} s, so the wait was cancelled"
             ) from cancelled
         finally:
             error = None  # its traceback has this frame
@@ -123,7 +138,10 @@ class PlainLoop(Loop):
             except Empty:  # now and then, since on Windows nothing else lets Ctrl-C in
                 continue
             callback(*args)
-        return monotonic() < deadline
+        if monotonic() < deadline:
+            return True
+        has_grace, self._has_grace = self._has_grace, False  # for what had ended already
+        return has_grace and pause.over
 
     def _run_calls(self) -> None:
         while not self._calls.empty():

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
-from aiogpu._core import Command, Core, StreamState, clock
+from aiogpu._core import Command, Core, StreamState, clock, lock
 from aiogpu._log import logger
 from aiogpu._loops.loops import Callbacks, call_all
 from aiogpu._tracing.clock import Clock
@@ -137,7 +138,9 @@ class Collector:
         if len(self.events) < MAX_EVENTS:
             return True
         if not self.dropped:
-            logger().warning("trace is full", device=self.device, kept=MAX_EVENTS)
+            lock.after_release(
+                partial(logger().warning, "trace is full", device=self.device, kept=MAX_EVENTS)
+            )
         self.dropped += 1
         return False
 

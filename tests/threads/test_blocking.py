@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import numpy as np
 import pytest
+import structlog
 
 import aiogpu
 from aiogpu import _testing, blocking
 from tests import kernels
-from tests.conformance.core import both_sizes, holds
+from tests.conformance.core import both_sizes, holds, python
 
 
 @pytest.fixture
@@ -215,3 +216,132 @@ def test_closing_from_one_thread_ends_the_waits_of_others(selector):
         until(lambda: gpu.statistics().queued == 2)
         blocking(gpu.__aexit__(ZeroDivisionError, None, None))
         assert isinstance(waiting.exception(60), aiogpu.WithdrawnError)
+
+
+@pytest.mark.anyio
+async def test_a_loop_that_waits_for_a_thread_does_not_keep_what_that_needs(
+    selector, anyio_backend
+):
+    async with aiogpu.open(selector, memory_limit=1000) as gpu:
+        y, dropped = await gpu.zeros(64, "i4"), await gpu.empty(600, "u1")
+        with ThreadPoolExecutor(1) as pool:
+            dropped.fill(1)
+            dropped.release()
+            assert pool.submit(blocking, gpu.empty(600, "u1"), 60).result().nbytes == 600
+            kernels.unbuilt(gpu, "add")(64, y, 3, 64)
+            assert pool.submit(blocking, holds(y, 3), 60).result()
+
+
+def test_it_works_on_a_loop_that_was_stopped_in_the_middle_of_a_turn(plain):
+    def second():
+        results.append(blocking(holds(y, 2), 60))
+        loop.stop()
+
+    y, results = blocking(plain.zeros(64, "i4")), []
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.call_soon(lambda: (loop.call_soon(second), y.fill(1), loop.stop()))
+        loop.run_forever()
+        y.fill(2)
+        loop.run_forever()
+    assert results == [True]
+
+
+def test_what_has_ended_meets_any_timeout_and_a_loop_may_run_inside(plain):
+    async def nested():
+        return asyncio.run(holds(y, 1)) and await holds(y, 1)
+
+    y = blocking(plain.zeros(64, "i4"))
+    blocking(task := y.fill(1))
+    blocking(task, timeout=0)
+    assert blocking(nested())
+
+
+@pytest.mark.anyio
+async def test_a_stages_helper_thread_may_use_it(gpu):
+    async def stage(item):
+        y = await anyio.to_thread.run_sync(blocking, gpu.array([item]))
+        return (await anyio.to_thread.run_sync(blocking, y.read()))[0]
+
+    async with aiogpu.pipeline(range(12), stage) as results:
+        assert [result async for result in results] == list(range(12))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_log_handler_may_use_the_device_or_raise(plain):
+    def processor(logger, level, event):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(plain.statistics).result(60).builds)
+        raise BrokenPipeError
+
+    seen = []
+    structlog.configure(processors=[processor])
+    try:
+        add = blocking(plain.build(kernels.source(plain.backend, "add")))
+        until(lambda: 1 in seen)
+    finally:
+        structlog.reset_defaults()
+    add = add.kernels.get("add") or add.main
+    assert (blocking(handle(plain, add, np.zeros(64, "i4")), 60) == 5).all() and 1 in seen
+
+
+def test_work_on_a_device_that_is_lost_while_it_closes_has_failed(tap, selector):
+    gpu = blocking(aiogpu.open(selector))
+    y = blocking(gpu.empty(64, "i4"))
+    tap.stall()
+    task = y.fill(1)
+    until(lambda: tap.count(_testing.Calls.POLL))
+    tap.fail_next(_testing.Calls.IDLE, "lost")
+    blocking(gpu.__aexit__(ZeroDivisionError, None, None))
+    with pytest.raises(aiogpu.DeviceLostError):
+        blocking(task, 60)
+
+
+def test_a_stream_whose_work_another_thread_closes_away_says_so(selector):
+    async def held():
+        async with gpu.stream() as stream:
+            kernels.hold(stream)
+            y.fill(1)
+
+    gpu = blocking(aiogpu.open(selector))
+    y = blocking(gpu.empty(64, "i4"))
+    with ThreadPoolExecutor(1) as pool:
+        leaving = pool.submit(blocking, held())
+        until(lambda: gpu.statistics().queued)
+        with pytest.raises(TimeoutError):
+            blocking(gpu.aclose(), timeout=0.01)
+        assert isinstance(leaving.exception(60), aiogpu.WithdrawnError)
+
+
+def test_a_plain_with_is_told_what_to_write(plain):
+    for thing in (plain, plain.stream(), plain.trace()):
+        with pytest.raises(aiogpu.ArgumentError, match=r"aiogpu\.blocking"), thing:
+            pass
+
+
+def test_ctrl_c_ends_it_where_the_loop_has_a_handler_of_its_own(plain):
+    async def interrupted():
+        signal.raise_signal(signal.SIGINT)
+
+    async def main():
+        own = signal.getsignal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            blocking(interrupted())
+        assert signal.getsignal(signal.SIGINT) is own
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    asyncio.run(main())
+
+
+def test_a_failure_is_logged_even_if_the_program_ends_at_once(selector):
+    script = f"""
+        import sys, aiogpu
+        from tests import kernels
+        sys.stderr = sys.stdout
+        gpu = aiogpu.blocking(aiogpu.open({selector!r}))
+        y = aiogpu.blocking(gpu.zeros(64, "i4"))
+        async def fail():
+            kernels.unbuilt(gpu, "add")(64, y, "no number", 64)
+            await gpu.fence()
+        aiogpu.blocking(fail())
+    """
+    assert "nothing awaited it" in python(script)

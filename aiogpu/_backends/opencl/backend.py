@@ -85,9 +85,14 @@ class OpenCLBackend:
     def finish(self) -> None:
         finish = self.context.api.clFinish
         for queue in map(c_void_p, self._player.queue_handles):
-            # Any other failure means that nothing runs there any more.
-            if all(finish(queue) == api.OUT_OF_HOST_MEMORY for _ in range(2)):
-                raise api.lost(api.OUT_OF_HOST_MEMORY, "closing it")
+            status = finish(queue)
+            if (
+                status == api.OUT_OF_HOST_MEMORY
+                and (status := finish(queue)) == api.OUT_OF_HOST_MEMORY
+            ):
+                raise api.lost(status, "closing it")
+            if status:  # any other failure means that nothing runs there any more
+                self.player.note_lost(status)
 
     def close(self) -> None:
         for queue in self._player.queue_handles:

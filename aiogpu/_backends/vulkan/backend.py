@@ -76,7 +76,9 @@ class VulkanBackend:
     def finish(self) -> None:
         wait, device = self.context.api.vkDeviceWaitIdle, self.context.device
         result = wait(device) and wait(device)  # twice, if it fails
-        if result not in (0, vk.VK_ERROR_DEVICE_LOST):  # a lost one is as idle as it will ever be
+        if result == vk.VK_ERROR_DEVICE_LOST:  # and so as idle as it will ever be
+            self.player.note_lost(result)
+        elif result:
             raise self.loss(result)
 
     def close(self) -> None:
