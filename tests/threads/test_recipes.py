@@ -14,7 +14,7 @@ import pytest
 import aiogpu
 
 PAGE = (Path(__file__).parents[2] / "docs" / "threads.md").read_text("utf-8")
-FLASK, ROUTES, WIDGET, FIXTURE = re.findall(r"^```python\n(.*?)^```$", PAGE, re.M | re.S)
+_, FLASK, ROUTES, WIDGET, FIXTURE = re.findall(r"^```python\n(.*?)^```$", PAGE, re.M | re.S)
 
 
 def run(recipe):
