@@ -283,7 +283,8 @@ cdef class Core(Scheduler):
                 if turn.may_go_on:
                     self.watch(command)
                 return command.state >= DONE and turn.may_go_on
-            if turn.count >= STREAK:
+            # A large transfer has a submission to itself, and so gains nothing by waiting.
+            if turn.count >= STREAK or command.op is not None and command.op.transfer_queue:
                 self.release(turn)
                 self.advance()
             return False

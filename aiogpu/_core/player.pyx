@@ -20,10 +20,13 @@ include "handover.pxi"
 cdef int MOST_SUBMISSIONS = 60
 # Waking a thread costs more than a small launch takes, so the player spins for a while first.
 cdef double SPIN_SECONDS = 250e-6
+cdef double TURN_SPIN_SECONDS = 0.0015  # while a loop is in a turn that is likely to bring more
 cdef double POLITE_SPIN_SECONDS = 50e-6
 # Shortly before work is expected to end, it spins again, and then has a loop woken to poll.
 cdef double LEAD_SECONDS = 400e-6
 cdef double WAKING_SECONDS = 300e-6
+# Transfers this short come one after another, each when its caller has heard of the last.
+cdef double SHORT_TRANSFER_SECONDS = 0.002
 cdef double FORESEEABLE_SECONDS = 0.02
 cdef double LONGEST_NAP = 0.004
 cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue
@@ -362,8 +365,9 @@ cdef class Player:
     cdef double _nap(self, double active) noexcept nogil:
         """How long to sleep before looking again: 0 to spin, and -1 until there is more work."""
         cdef double now = clock_seconds(), nap = -1, age, left
-        cdef double spin = POLITE_SPIN_SECONDS if self.polite else SPIN_SECONDS
-        cdef bint spins = now - active < spin, near = False
+        cdef double spin = TURN_SPIN_SECONDS if shared_get(&self._oldest_turn) else SPIN_SECONDS
+        cdef bint spins = now - active < (POLITE_SPIN_SECONDS if self.polite else spin)
+        cdef bint near = False
         cdef Submission* first
         cdef int queue
         for queue in range(ALL_QUEUES):
@@ -375,12 +379,14 @@ cdef class Player:
             nap = min(age / 32 + 20e-6, LONGEST_NAP if nap < 0 else nap)
             # With more behind it the device has no gap to fear.
             if not (self.polite or first.next) and first.seconds < FORESEEABLE_SECONDS:
-                left = first.seconds - LEAD_SECONDS - age
-                if left > 0:
-                    nap = min(nap, left + 1e-6)
+                left = first.seconds - age
+                if queue >= WORK_QUEUES and first.seconds < SHORT_TRANSFER_SECONDS:
+                    left = 0
+                if left > LEAD_SECONDS:
+                    nap = min(nap, left - LEAD_SECONDS + 1e-6)
                 elif age < first.seconds + 2 * LEAD_SECONDS:
                     spins = True
-                    near |= not first.done and age > first.seconds - WAKING_SECONDS
+                    near |= not first.done and left < WAKING_SECONDS
         if near != shared_get(&self.near):
             shared_swap(&self.near, near)
             if near and not shared_get(&self.quiet):

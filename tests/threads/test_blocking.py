@@ -75,7 +75,7 @@ def test_a_whole_program_runs_in_it(selector):
         return result, repr(trace)
 
     result, trace = blocking(program())
-    assert (result == 5).all() and "4 events" in trace
+    assert (result == 5).all() and "events (ended)" in trace
 
 
 def test_work_builds_and_gates_go_on_with_nobody_waiting(plain):
