@@ -10,6 +10,7 @@ from aiogpu._api import display
 from aiogpu._api.kernel import Kernel
 from aiogpu._core import lock
 from aiogpu._engine.builds import Build
+from aiogpu._engine.logs import catch_up
 from aiogpu._errors import ArgumentError
 
 
@@ -37,7 +38,11 @@ class _Future:
 
     def done(self) -> bool:
         """Whether the build has ended, in any way. Never waits."""
-        return self._build.outcome is not None
+        if self._build.outcome is None:
+            return False
+        with lock:
+            catch_up()
+        return True
 
     def withdraw(self) -> bool:
         """Gives up an unfinished build that nothing depends on, and says whether it did."""

@@ -15,7 +15,7 @@ from aiogpu._core import WRITES, Command, Memory, Op, Packer, clock, lock, outli
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure
-from aiogpu._engine.logs import log_soon
+from aiogpu._engine.logs import catch_up, log_soon
 from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError, WithdrawnError
 from aiogpu._loops.loops import Callbacks, call_all, checkpoint
 
@@ -159,6 +159,7 @@ class Build:
         await checkpoint()
         await engine.wait_until(self.callbacks, lambda: not self._must_wait(kernel))
         with lock:
+            catch_up()
             if error := self.error_of(kernel):
                 if isinstance(error, NoSuchKernelError):
                     raise error

@@ -15,7 +15,7 @@ from aiogpu._core import Command, Copies, Core, Op, StreamState, Window, lock
 from aiogpu._engine.allocator import Allocator
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.failures import Failure
-from aiogpu._engine.logs import log_soon
+from aiogpu._engine.logs import catch_up, log_soon
 from aiogpu._engine.pump import Pump
 from aiogpu._engine.recorder import Recorder
 from aiogpu._engine.reports import Reports
@@ -98,6 +98,7 @@ class Engine:
     def mark_loss_seen(self) -> None:
         """The caller is being told of the loss, so its stream need not raise that again."""
         with lock:
+            catch_up()
             if self.loss is not None:
                 self.loss.mark_seen(self.current.get().nearest_open(), self.core.seq)
 
@@ -151,6 +152,7 @@ class Engine:
             why = ", as the device closed" if self.stopped else ""
             return WithdrawnError(f"this work was withdrawn before it ran{why}; queue it again")
         with lock:
+            catch_up()
             failure.mark_seen(command.stream, self.core.seq)
             return failure.error_of(command.stream, command.seq)
 

@@ -13,6 +13,8 @@ import aiogpu
 from tests import kernels
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+# On Python 3.15, Hypothesis warns of an object of its own.
+pytestmark += [pytest.mark.filterwarnings("ignore:It looks like `register_random`")]
 
 # Each number's name in OpenCL C and in GLSL.
 NUMBERS = {

@@ -345,3 +345,19 @@ def test_a_failure_is_logged_even_if_the_program_ends_at_once(selector):
         aiogpu.blocking(fail())
     """
     assert "nothing awaited it" in python(script)
+
+
+def test_a_build_is_in_the_log_by_the_time_that_it_is_awaited(plain):
+    def slow(logger, level, event):
+        if event["event"] == "build done":
+            time.sleep(0.05)  # on another thread, which the waiter would overtake
+            seen.append(event["event"])
+        raise structlog.DropEvent
+
+    seen = []
+    structlog.configure(processors=[slow])
+    try:
+        blocking(plain.build(kernels.source(plain.backend, "add")))
+        assert seen == ["build done"]
+    finally:
+        structlog.reset_defaults()

@@ -45,7 +45,7 @@ def test_flask_on_a_threaded_server():
         aiogpu.blocking(names["gpu"].aclose())
 
 
-@pytest.mark.needs("fastapi", "httpx")
+@pytest.mark.needs("starlette", "httpcore")  # `fastapi` and `httpx` are programs too
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*httpx")
 def test_a_def_route_beside_an_async_one(selector, monkeypatch):
     def ask(number):
