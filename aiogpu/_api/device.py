@@ -54,7 +54,7 @@ class Device(AsyncOnly):
 
     @property
     def backend(self) -> str:
-        """Either "opencl" or "vulkan"."""
+        """One of "opencl", "vulkan" and "cuda"."""
         return self._engine.info.backend
 
     def build(
@@ -66,6 +66,7 @@ class Device(AsyncOnly):
         include_dirs: Iterable[Path] = (),
         headers: Mapping[str, str] | None = None,
         options: Iterable[str] = (),
+        instances: Iterable[str] = (),
         constants: Mapping[str | int, float] | None = None,
         split: bool | None = None,
         timeout: float = 120,
@@ -74,7 +75,7 @@ class Device(AsyncOnly):
         engine = self._engine
         engine.check()
         unit = sources.make_source(
-            self.backend, source, language, defines, include_dirs, headers, options
+            self.backend, source, language, defines, include_dirs, headers, options, instances
         )
         settings = sources.make_settings(constants, (), split, timeout)
         builder, name = engine.driver.builder, sources.name_of(unit)
@@ -89,13 +90,14 @@ class Device(AsyncOnly):
         include_dirs: Iterable[Path] = (),
         headers: Mapping[str, str] | None = None,
         options: Iterable[str] = (),
+        instances: Iterable[str] = (),
         timeout: float = 120,
     ) -> Module:
         """Starts compiling one unit for `link`, and returns the module at once."""
         engine = self._engine
         engine.check()
         unit = sources.make_source(
-            self.backend, source, language, defines, include_dirs, headers, options
+            self.backend, source, language, defines, include_dirs, headers, options, instances
         )
         seconds = sources.check_seconds(timeout, "timeout")
         builder, name = engine.driver.builder, sources.name_of(unit)

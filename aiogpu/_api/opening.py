@@ -11,11 +11,15 @@ from aiogpu._api.device import Device
 from aiogpu._arguments.sources import check_seconds
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.registry import BACKENDS, USUAL
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, Error
 from aiogpu._loops.jupyter import wake_on_signals
 from aiogpu._loops.threads import in_thread
+
+if TYPE_CHECKING:
+    import pyopencl
 
 _CURE = (
     "write `async with aiogpu.open() as gpu`, or `gpu = await aiogpu.open()`, or in plain code "
@@ -32,13 +36,19 @@ def open_devices() -> list[Device]:
     return [device for device in everywhere if device._engine.usable()]
 
 
-async def devices() -> list[DeviceInfo]:
-    """The devices of both backends, best first. A card that has both is listed once for each."""
-    return (await in_thread(discovery.discover)).devices
+async def devices(backend: str | None = None) -> list[DeviceInfo]:
+    """The devices of one backend, or else of OpenCL and Vulkan, best first.
+
+    A card is listed once for each backend that it has.
+    """
+    if backend is not None and not (isinstance(backend, str) and backend in BACKENDS):
+        raise ArgumentError(f"`backend` is one of {list(BACKENDS)} or None, not {backend!r}")
+    names = USUAL if backend is None else (backend,)
+    return (await in_thread(lambda: discovery.discover(names))).devices
 
 
 def open(
-    selector: str | DeviceInfo | None = None,
+    selector: "str | DeviceInfo | pyopencl.Context | None" = None,
     *,
     memory_limit: int | None = None,
     max_queued: int = 1_000_000,
@@ -47,10 +57,10 @@ def open(
 ) -> "Opening":
     """Opens a device, by `async with` or by `await`.
 
-    `selector` is "opencl", "vulkan", "vulkan:1", "opencl:nvidia", a UUID or a `DeviceInfo`. None
-    means `AIOGPU_DEVICE`, or else the best device. `memory_limit` caps the bytes in buffers, and
-    `max_queued` the unfinished commands. Closing gives up on work once nothing has ended for
-    `close_timeout` seconds.
+    `selector` is "opencl", "vulkan", "cuda", "vulkan:1", "opencl:nvidia", a UUID, a `DeviceInfo`
+    or a `pyopencl.Context` to share. None means `AIOGPU_DEVICE`, or else the best device on OpenCL
+    or Vulkan. `memory_limit` caps the bytes in buffers, and `max_queued` the unfinished commands.
+    Closing gives up on work once nothing has ended for `close_timeout` seconds.
     """
     discovery.check_selector(selector)
     for name, value in (("memory_limit", memory_limit), ("max_queued", max_queued)):
@@ -68,7 +78,7 @@ class Opening:
 
     def __init__(
         self,
-        selector: str | DeviceInfo | None,
+        selector: object,
         memory_limit: int | None,
         max_queued: int,
         cache_dir: str | None,
@@ -119,7 +129,9 @@ class Opening:
 
         def load() -> Engine:
             info = discovery.select(self._selector)
-            return Engine(Driver(info, self._cache_dir), info, self._memory_limit, self._max_queued)
+            context = self._selector if discovery.is_context(self._selector) else None
+            driver = Driver(info, self._cache_dir, context)
+            return Engine(driver, info, self._memory_limit, self._max_queued)
 
         engine = await in_thread(load, lambda opened: opened.driver.shut_down())
         device = Device(engine, self._close_timeout)

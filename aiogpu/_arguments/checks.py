@@ -48,9 +48,9 @@ class Checks:
     def make_packer(self, variables: Memory) -> Packer:
         """`variables` stands for the program's own."""
         signature = self.signature
-        rounds_up = descriptor_of(self._engine.info.backend).rounds_up
+        backend = descriptor_of(self._engine.info.backend)
         declared = () if signature.unsupported else signature.parameters
-        places, size = value_places(signature, tight=not rounds_up)
+        places, size = value_places(signature, tight=not backend.has_push_constants)
         rules = []
         for index, parameter in enumerate(declared):
             kind, is_uniform = parameter.type, parameter.kind == "uniform"
@@ -66,7 +66,7 @@ class Checks:
                 )
             )
         shared = variables if signature.uses_globals else None
-        return Packer(self, self._engine, self._kernel, shared, rules, size, rounds_up)
+        return Packer(self, self._engine, self._kernel, shared, rules, size, backend.rounds_up)
 
     def plain_shape(self, size: Any, local: Any) -> tuple[tuple[int, ...], object, bool]:
         """Both as tuples of ints, and whether the size counts groups."""

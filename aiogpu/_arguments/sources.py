@@ -21,6 +21,7 @@ def make_source(
     include_dirs: Any,
     headers: Any,
     options: Any,
+    instances: Any = (),
 ) -> Source:
     if language is not None and (not isinstance(language, str) or language not in LANGUAGES):
         raise ArgumentError(f"`language` is one of {list(LANGUAGES)} or None, not {language!r}")

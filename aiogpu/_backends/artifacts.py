@@ -10,7 +10,7 @@ class Target:
     """A device to build for, in terms that let another process find it."""
 
     backend: str  # its descriptor's name
-    # OpenCL: (platform, device) indices in pyopencl's own order. Vulkan: (physical device,).
+    # OpenCL: (platform, device) indices in pyopencl's own order. Others: (device,).
     address: tuple[int, ...]
     name: str
     kind: str  # "gpu", "cpu" or "other"
@@ -22,6 +22,7 @@ class Target:
     max_local_memory: int = 0
     takes_binaries: bool = True  # if not, an OpenCL part's `binary` holds source
     hides_kernels: bool = False  # its OpenCL compiler can be made to skip kernels, and that pays
+    compute_capability: int = 0  # of a CUDA device, such as 90
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Part:
     """One driver program, ready to load without compiling."""
 
     signatures: tuple[Signature, ...]
-    binary: bytes  # an OpenCL program binary, or checked and repaired SPIR-V
+    binary: bytes  # an OpenCL program binary, checked and repaired SPIR-V, or a cubin
     options: str = ""  # OpenCL: what `clBuildProgram` needs again when loading the binary
     constants: tuple[tuple[int, bytes], ...] = ()  # Vulkan: specialisation id and packed value
     pipeline_data: bytes = b""  # Vulkan: a pipeline cache that holds these kernels

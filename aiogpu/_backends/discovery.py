@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.registry import BACKENDS, descriptor_of
+from aiogpu._backends.registry import BACKENDS, USUAL, descriptor_of
 from aiogpu._backends.seam import Backend
 from aiogpu._errors import ArgumentError, DeviceNotFoundError, Error
 
@@ -20,7 +20,7 @@ class Discovery:
     problems: dict[str, str] = field(default_factory=dict)  # what a backend lacks, and the cure
 
 
-def discover(backends: Iterable[str] = BACKENDS) -> Discovery:
+def discover(backends: Iterable[str] = USUAL) -> Discovery:
     global _loaded_in
     if _loaded_in not in (None, os.getpid()):
         raise Error(
@@ -47,7 +47,10 @@ def discover(backends: Iterable[str] = BACKENDS) -> Discovery:
     return found
 
 
-def select(selector: str | DeviceInfo | None) -> DeviceInfo:
+def select(selector: object) -> DeviceInfo:
+    """Takes what `check_selector` does."""
+    if not (selector is None or isinstance(selector, str | DeviceInfo)):
+        return _device_of(selector)
     origin = ""
     if selector is None and os.environ.get("AIOGPU_DEVICE", "").strip():
         selector, origin = os.environ["AIOGPU_DEVICE"], " (from AIOGPU_DEVICE)"
@@ -59,11 +62,11 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
         matches = _matches((selector or "").strip().lower())
     if matches:
         return matches[0]
-    found = discover()
+    named = (selector or "").partition(":")[0].strip().lower()
+    found = discover(name for name in BACKENDS if name in USUAL or name == named)
     lines = [f"no device matches {selector!r}{origin}." if selector else "no device was found."]
     if found.devices:
-        names = list(BACKENDS)
-        examples = [*names, f"{names[-1]}:1", f"{names[0]}:nvidia"]
+        examples = [*BACKENDS, f"{USUAL[-1]}:1", f"{USUAL[0]}:nvidia"]
         lines.append(f"A selector is {', '.join(map(repr, examples))} or a UUID.")
         lines.append("Found:")
         lines += [f"  {name}  {info.name} ({info.kind})" for name, info in labelled(found.devices)]
@@ -74,11 +77,16 @@ def select(selector: str | DeviceInfo | None) -> DeviceInfo:
 
 
 def check_selector(selector: object) -> None:
-    if not (selector is None or isinstance(selector, str | DeviceInfo)):
-        example = f"{list(BACKENDS)[-1]}:0"
+    if not (selector is None or isinstance(selector, str | DeviceInfo) or is_context(selector)):
+        example = f"{USUAL[-1]}:0"
         raise ArgumentError(
-            f"a selector is a string such as {example!r} or a DeviceInfo, not {selector!r}"
+            f"a selector is a string such as {example!r} or a DeviceInfo, not {selector!r}. "
+            "A pyopencl.Context is taken too"
         )
+
+
+def is_context(selector: object) -> bool:
+    return any(each.is_context(selector) for each in BACKENDS.values())
 
 
 def labelled(devices: list[DeviceInfo]) -> list[tuple[str, DeviceInfo]]:
@@ -91,13 +99,24 @@ def labelled(devices: list[DeviceInfo]) -> list[tuple[str, DeviceInfo]]:
     return labels
 
 
-def open_backend(info: DeviceInfo) -> Backend:
-    return descriptor_of(info.backend).open(info)
+def open_backend(info: DeviceInfo, context: object = None) -> Backend:
+    return descriptor_of(info.backend).open(info, context)
 
 
 def rank(info: DeviceInfo) -> tuple[int, bool, int]:
     kind = ("gpu", "other", "cpu").index(info.kind)
     return kind, not info._discrete, list(BACKENDS).index(info.backend)
+
+
+def _device_of(context: object) -> DeviceInfo:
+    backend = next(each for each in BACKENDS.values() if each.is_context(context))
+    for info in discover((backend.name,)).devices:
+        if backend.is_device_of(info, context):
+            return info
+    raise DeviceNotFoundError(
+        "this context's device is not one that `aiogpu devices` lists. It must be a whole device, "
+        "not a part of one, and have a compiler"
+    )
 
 
 def _matches(selector: str) -> list[DeviceInfo]:

@@ -23,7 +23,7 @@ class Limits:
 class DeviceInfo:
     """One device, as one backend sees it. Pass it to `aiogpu.open`."""
 
-    backend: str  # "opencl" or "vulkan"
+    backend: str  # "opencl", "vulkan" or "cuda"
     name: str
     kind: str  # "gpu", "cpu" or "other"
     uuid: str

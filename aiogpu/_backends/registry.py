@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+from aiogpu._backends.cuda.descriptor import CUDA
 from aiogpu._backends.descriptor import Descriptor
 from aiogpu._backends.opencl.descriptor import OPENCL
 from aiogpu._backends.vulkan.descriptor import VULKAN
 
 # Of two devices that are otherwise equal, the one whose backend comes first is preferred.
-BACKENDS: Mapping[str, Descriptor] = {each.name: each for each in (OPENCL, VULKAN)}
+BACKENDS: Mapping[str, Descriptor] = {each.name: each for each in (OPENCL, VULKAN, CUDA)}
+USUAL = tuple(name for name, each in BACKENDS.items() if each.listed_by_default)
 LANGUAGES = tuple(dict.fromkeys(name for each in BACKENDS.values() for name in each.languages))
 
 

@@ -4,7 +4,13 @@ from aiogpu._backends.descriptor import Descriptor
 from aiogpu._backends.registry import LANGUAGES, descriptor_for_language
 from aiogpu._errors import ArgumentError, UnsupportedError
 
-TITLES = {"opencl": "OpenCL C", "glsl": "GLSL", "spirv": "SPIR-V", "slang": "Slang"}
+TITLES = {
+    "opencl": "OpenCL C",
+    "glsl": "GLSL",
+    "spirv": "SPIR-V",
+    "slang": "Slang",
+    "cuda": "CUDA C++",
+}
 
 
 def check_language(language: str, backend: Descriptor) -> None:

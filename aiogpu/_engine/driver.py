@@ -24,9 +24,9 @@ _live: set["Driver"] = set()
 
 
 class Driver:
-    def __init__(self, info: DeviceInfo, cache_dir: str | None) -> None:
+    def __init__(self, info: DeviceInfo, cache_dir: str | None, context: object = None) -> None:
         """Blocking."""
-        self.backend = backend = open_backend(info)
+        self.backend = backend = open_backend(info, context)
         self.player = backend.player
         self.is_cpu = info.kind == "cpu"
         self._allocations: set[Allocation] = set()

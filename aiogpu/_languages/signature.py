@@ -58,6 +58,7 @@ class Parameter:
     constant: bool = False  # in OpenCL's `constant` address space
     unused: bool = False  # the kernel surely never uses it, so a launch may leave it out
     lacks: str = ""  # what an unsupported one is
+    sized: bool = False  # in CUDA, the buffer's bytes follow its pointer, as a 64-bit argument
 
     def __str__(self) -> str:
         prefix = {"uniform": "uniform ", "local": "local ", "buffer": "const " * self.readonly}
@@ -74,6 +75,8 @@ class Signature:
     push_size: int = 0  # the end of the last push-constant member
     unsupported: str = ""  # why the kernel can't be launched, if so
     uses_globals: bool = False  # its program has writable program-scope variables
+    symbol: str = ""  # in a CUDA binary
+    needs_local: bool = False  # it surely uses CUDA's dynamic shared memory
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.parameters))})"

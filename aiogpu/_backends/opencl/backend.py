@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from ctypes import c_void_p
+from typing import Any
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.info import DeviceInfo
@@ -20,8 +21,8 @@ class OpenCLBackend:
     max_slab_block = 256 << 10
     replays_in_one = False
 
-    def __init__(self, info: DeviceInfo) -> None:
-        self.context = context = Context(info._target)
+    def __init__(self, info: DeviceInfo, joined: Any = None) -> None:
+        self.context = context = Context(info._target, joined)
         self.garbage = context.garbage
         self._load = kernels.load if info._target.takes_binaries else from_source.load
         quirks = context.quirks

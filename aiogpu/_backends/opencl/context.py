@@ -59,7 +59,8 @@ class MemoryObject(Allocation):
 
 
 class Context:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, joined: Any = None) -> None:
+        """`joined` is a context of pyopencl's to use, in place of a new one."""
         device = find(target)
         self.device = c_void_p(device.int_ptr)
         self.api = cl = Functions(c_void_p(device.platform.int_ptr))
@@ -69,10 +70,14 @@ class Context:
         self.max_constant_size: int = device.max_constant_buffer_size
         self.garbage = Garbage()
         self.objects = Handles()
-        properties = (ctypes.c_ssize_t * 3)(api.CONTEXT_PLATFORM, device.platform.int_ptr, 0)
-        self.handle = create(
-            cl.clCreateContext, "opening it", properties, 1, byref(self.device), None, None
-        )
+        if joined is None:
+            properties = (ctypes.c_ssize_t * 3)(api.CONTEXT_PLATFORM, device.platform.int_ptr, 0)
+            self.handle = create(
+                cl.clCreateContext, "opening it", properties, 1, byref(self.device), None, None
+            )
+        else:
+            self.handle = c_void_p(joined.int_ptr)
+            check(cl.clRetainContext(self.handle), "opening it")
         self.objects.add(cl.clReleaseContext, self.handle)
         try:
             self._queue = create(cl.clCreateCommandQueue, "opening it", self.handle, self.device, 0)

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import shutil
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiogpu._backends.descriptor import Checkup, Descriptor, Toolchain
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.opencl import cures
+from aiogpu._errors import ArgumentError
 
 if TYPE_CHECKING:
     from aiogpu._backends.seam import Backend
@@ -30,10 +32,24 @@ def _problem(listed: list[DeviceInfo]) -> str:
     return cures.for_rusticl() if not has_gpu and has_idle_rusticl() else ""
 
 
-def _open(info: DeviceInfo) -> "Backend":
+def _is_context(thing: object) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("pyopencl"), "Context", ()))
+
+
+def _is_device_of(info: DeviceInfo, context: Any) -> bool:
+    from aiogpu._backends.opencl.devices import find
+
+    if len(devices := context.devices) != 1:
+        raise ArgumentError(
+            f"this context has {len(devices)} devices; make one with `pyopencl.Context([device])`"
+        )
+    return bool(find(info._target) == devices[0])
+
+
+def _open(info: DeviceInfo, context: Any) -> "Backend":
     from aiogpu._backends.opencl.backend import OpenCLBackend
 
-    return OpenCLBackend(info)
+    return OpenCLBackend(info, context)
 
 
 def _manifest_places() -> list[str]:
@@ -56,10 +72,12 @@ OPENCL = Descriptor(
     name="opencl",
     title="OpenCL",
     languages=("opencl",),
-    rounds_up=False,
+    libraries=("pyopencl",),
     list_devices=_list_devices,
     problem=_problem,
     cure=cures.for_no_device,
+    is_context=_is_context,
+    is_device_of=_is_device_of,
     open=_open,
     toolchain=Toolchain(
         driver_language="opencl",

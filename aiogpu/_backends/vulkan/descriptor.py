@@ -45,7 +45,7 @@ def _cure() -> str:
     return f"install the Vulkan loader and your GPU vendor's driver, or for a CPU device {on_cpu}"
 
 
-def _open(info: DeviceInfo) -> "Backend":
+def _open(info: DeviceInfo, context: object) -> "Backend":
     from aiogpu._backends.vulkan.backend import VulkanBackend
 
     return VulkanBackend(info)
@@ -81,6 +81,7 @@ VULKAN = Descriptor(
     title="Vulkan",
     languages=("glsl", "spirv", "slang"),
     rounds_up=True,
+    has_push_constants=True,
     list_devices=_list_devices,
     cure=_cure,
     open=_open,

@@ -1,0 +1,1 @@
+"""CUDA, through NVIDIA's `cuda-bindings`, in the primary context that other libraries use."""
