@@ -9,10 +9,21 @@ import sys
 import pytest
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+# Too large for `scripts/test` to install, and of no use without an NVIDIA card.
+CUDA_LIBRARIES = {"torch", "torchvision", "cupy"}
 _ALSO_CALLED = {"chromium": "chromium-browser"}
 _OURS = {"aiogpu", "benchmarks", "examples", "tests"}
 _LIST_LAYERS = """import vulkan
 print(*(layer.layerName for layer in vulkan.vkEnumerateInstanceLayerProperties()))"""
+_COUNT_CARDS = """import ctypes, sys
+driver, count = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1"), ctypes.c_int()
+sys.exit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)"""
+
+
+def has_nvidia_card():
+    """Asked of the driver, in a process of its own, and with no need of the extra `[cuda]`."""
+    command = [sys.executable, "-S", "-c", _COUNT_CARDS]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 @functools.cache

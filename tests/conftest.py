@@ -1,7 +1,8 @@
 """Real drivers, on every backend and loop. A missing driver fails the tests; it never skips them.
 
 AIOGPU_TEST_DEVICES, such as "opencl:intel,vulkan", picks other devices than each backend's best.
-The tests of a backend that it leaves out are deselected.
+The tests of a backend that it leaves out are deselected. CUDA has no driver for the CPU, so unless
+that variable names it, its tests are skipped where there is no NVIDIA card.
 """
 
 import contextlib
@@ -38,8 +39,17 @@ if VALIDATING:
         os.environ |= synchronisation_checks(absent.VALIDATION_LAYER)
 os.environ.pop("AIOGPU_DEVICE", None)
 
-_chosen = os.environ.get("AIOGPU_TEST_DEVICES", "opencl,vulkan").split(",")
-SELECTORS = {selector.partition(":")[0]: selector for selector in _chosen}
+_ALL = ("opencl", "vulkan", "cuda")
+_named = os.environ.get("AIOGPU_TEST_DEVICES")
+_CHOSEN = {each.partition(":")[0]: each for each in (_named.split(",") if _named else _ALL)}
+# The devices that can be opened, by backend.
+SELECTORS = {
+    name: selector
+    for name, selector in _CHOSEN.items()
+    if name != "cuda" or _named or absent.has_nvidia_card()
+}
+# For a fixture's `params`. Unlike `SELECTORS`, it keeps the tests that are to be skipped.
+BACKENDS = [pytest.param(name, marks=pytest.mark.backends(name)) for name in _CHOSEN]
 _LOOPS = {
     "asyncio": ("asyncio", {}),
     "uvloop": ("asyncio", {"use_uvloop": True}),
@@ -78,14 +88,26 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_chosen(item):
-        wanted = {name for mark in item.iter_markers("backends") for name in mark.args}
-        fixtures = getattr(item, "fixturenames", ())
-        wanted |= {name for name in ("opencl", "vulkan") if f"{name}_gpu" in fixtures}
-        return wanted <= SELECTORS.keys()
+    chosen, others = [], []
+    for item in items:
+        wanted = _backends_of(item)
+        (chosen if wanted <= _CHOSEN.keys() else others).append(item)
+        if not wanted <= SELECTORS.keys():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
-    items[:] = filter(is_chosen, items)
+
+def _marked(item, mark):
+    return [name for each in item.iter_markers(mark) for name in each.args]
+
+
+def _backends_of(item):
+    fixtures = getattr(item, "fixturenames", ())
+    wanted = {*_marked(item, "backends"), *(name for name in _ALL if f"{name}_gpu" in fixtures)}
+    if absent.CUDA_LIBRARIES.intersection(_marked(item, "needs")):
+        wanted.add("cuda")
+    return wanted
 
 
 def pytest_collection_finish():
@@ -97,9 +119,10 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_runtest_setup(item):
-    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
+    for name in _marked(item, "needs"):
         if not absent.is_installed(name):
-            stop = pytest.skip if item.config.getoption("--skip-absent") else pytest.fail
+            optional = item.config.getoption("--skip-absent") or name in absent.CUDA_LIBRARIES
+            stop = pytest.skip if optional else pytest.fail
             stop(f"needs {name}, which is not installed")
 
 
@@ -115,7 +138,7 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(params=list(SELECTORS))
+@pytest.fixture(params=BACKENDS)
 def selector(request):
     return SELECTORS[request.param]
 
@@ -148,6 +171,12 @@ async def opencl_gpu(anyio_backend, overrides):
 @pytest.fixture
 async def vulkan_gpu(anyio_backend, overrides):
     async with _opened(SELECTORS["vulkan"], overrides) as device:
+        yield device
+
+
+@pytest.fixture
+async def cuda_gpu(anyio_backend, overrides):
+    async with _opened(SELECTORS["cuda"], overrides) as device:
         yield device
 
 

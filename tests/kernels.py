@@ -1,4 +1,4 @@
-"""The same few kernels for both backends, with the same arguments."""
+"""The same few kernels for every backend, with the same arguments."""
 
 import anyio
 
@@ -15,6 +15,20 @@ kernel void spin(global uint *y, uint rounds) {
     uint v = y[0];
     for (uint r = 0; r < rounds; r++)
         for (uint k = 0; k < 1000u; k++) v = (v ^ (v >> 7)) * 1664525u + 1013904223u;
+    y[0] = v; }
+"""
+_CUDA = """
+#define INDEX (blockIdx.x * blockDim.x + threadIdx.x)
+__global__ void axpy(const float *x, float *y, float a, unsigned n) {
+    unsigned i = INDEX; if (i < n) y[i] += a * x[i]; }
+__global__ void add(int *y, int value, unsigned n) {
+    unsigned i = INDEX; if (i < n) y[i] += value; }
+__global__ void blend(const unsigned *x, unsigned *y, unsigned salt, unsigned n) {
+    unsigned i = INDEX; if (i < n) y[i] = y[i] * 31u + x[n - 1 - i] + salt; }
+__global__ void spin(unsigned *y, unsigned rounds) {
+    unsigned v = y[0];
+    for (unsigned r = 0; r < rounds; r++)
+        for (unsigned k = 0; k < 1000u; k++) v = (v ^ (v >> 7)) * 1664525u + 1013904223u;
     y[0] = v; }
 """
 _HEAD = "#version 450\nlayout(local_size_x = 64) in;\n"
@@ -47,13 +61,18 @@ void main() {
 
 
 def source(backend, name):
-    return _OPENCL if backend == "opencl" else _GLSL[name]
+    return {"opencl": _OPENCL, "vulkan": _GLSL[name], "cuda": _CUDA}[backend]
+
+
+def entry(backend, name):
+    """What the kernel is called in the program of its `source`."""
+    return "main" if backend == "vulkan" else name
 
 
 def unbuilt(gpu, name, **options):
     """The kernel, whose build has only just been started."""
     program = gpu.build(source(gpu.backend, name), **options)
-    return program[name if gpu.backend == "opencl" else "main"]
+    return program[entry(gpu.backend, name)]
 
 
 async def kernel(gpu, name):
@@ -63,7 +82,7 @@ async def kernel(gpu, name):
 def broken(gpu):
     """A kernel like `add` whose build is going to fail."""
     program = gpu.build(source(gpu.backend, "add").replace("+= value", "+= no_such_name"))
-    return program["add" if gpu.backend == "opencl" else "main"]
+    return program[entry(gpu.backend, "add")]
 
 
 def hold(stream):
