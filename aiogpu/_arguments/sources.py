@@ -52,6 +52,7 @@ def make_source(
         include_dirs=folders,
         headers=tuple(texts.items()),
         options=make_options(options),
+        instances=_instances(instances, backend),
     )
 
 
@@ -86,6 +87,20 @@ def check_seconds(seconds: Any, name: str) -> float:
 
 def name_of(source: Source) -> str:
     return "<source>" if source.path is None else os.path.basename(source.path)
+
+
+def _instances(instances: Any, backend: str) -> tuple[str, ...]:
+    names = [instances] if isinstance(instances, str) else instances
+    listed: tuple[Any, ...] = tuple(names) if isinstance(names, Iterable) else (None,)
+    if not all(isinstance(name, str) and name.strip() and name.isprintable() for name in listed):
+        raise ArgumentError(
+            f'`instances` is a list of names such as "scale<float>", not {instances!r:.100}'
+        )
+    if listed and "cuda" not in descriptor_of(backend).languages:
+        raise UnsupportedError(
+            f"instances= is for templates in CUDA C++, which this {backend} device can't run"
+        )
+    return tuple(dict.fromkeys(listed))
 
 
 def _mapping(value: Any, name: str) -> Mapping[Any, Any]:

@@ -85,7 +85,7 @@ class Builder:
         bundle = snapshot(source, self._target.backend)
 
         async def work(job: BuildHandle) -> Outcome:
-            unit = identify(await bundle, self._device_key)
+            unit = identify(await bundle, self._target.backend, self._device_key)
             return await self._program(job, [unit], settings, link=False)
 
         return self._start(BuildHandle(listener), work)
@@ -96,7 +96,7 @@ class Builder:
         bundle = snapshot(source, self._target.backend)
 
         async def work(job: BuildHandle) -> Outcome:
-            unit = identify(await bundle, self._device_key)
+            unit = identify(await bundle, self._target.backend, self._device_key)
 
             def make(shared: Shared) -> Coroutine[Any, None, TranslationUnit]:
                 return compile_unit(self._workshop(job, shared, [unit], timeout), unit)

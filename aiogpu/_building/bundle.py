@@ -28,6 +28,7 @@ class Bundle:
     complete: bool = True  # False if a macro names an include, so that there may be more files
     guessed: bool = False  # the user named no language
     paths: tuple[tuple[str, int | None], ...] = ()  # each that was tried, and which file was there
+    instances: tuple[str, ...] = ()
 
     @property
     def main(self) -> File:
@@ -59,6 +60,7 @@ def unpack_bundles(message: Message) -> tuple[list[Bundle], list[bytes]]:
             row["complete"],
             row["guessed"],
             _pairs(row["paths"]),
+            tuple(row["instances"]),
         )
         for row in message.fields["bundles"]
     ]

@@ -46,5 +46,5 @@ def surroundings_key(device: str, compiler: str, bundle: Bundle) -> str:
     # Files that we can't know of may have changed, so such a unit equals no other.
     salt = b"" if bundle.complete else os.urandom(16)
     files = [(file.name, file.includes) for file in bundle.files]
-    settings = (bundle.language, bundle.defines, bundle.options, files)
+    settings = (bundle.language, bundle.defines, bundle.options, bundle.instances, files)
     return digest(device, compiler, settings, salt, *(file.data for file in bundle.files[1:]))

@@ -10,6 +10,7 @@ from aiogpu._building.failures import merge_logs
 from aiogpu._building.grouping import group
 from aiogpu._building.keys import digest, surroundings_key
 from aiogpu._building.message import MalformedError, Message
+from aiogpu._building.nvrtc.locate import toolkit_identity
 from aiogpu._building.pool import shared_pool
 from aiogpu._building.records import Built, pack_built, to_text, unpack_built
 from aiogpu._building.request import Settings
@@ -25,7 +26,7 @@ class TranslationUnit:
     bundle: Bundle
     surroundings: str  # the key of all but the main file's text
     key: str
-    binary: bytes = b""  # an OpenCL object
+    binary: bytes = b""  # an OpenCL object, or what `CudaTasks.link` takes
     log: str = ""
     cached: bool = True
     kernels: tuple[str, ...] = ()  # of an OpenCL object, as far as its text tells
@@ -52,8 +53,10 @@ class Recipe(Protocol):
         """The request for a part with just these kernels of the piece, if there can be one."""
 
 
-def identify(bundle: Bundle, device: str) -> TranslationUnit:
-    compiler = "" if bundle.language == "opencl" else compiler_identity(bundle.language)
+def identify(bundle: Bundle, backend: str, device: str) -> TranslationUnit:
+    compiler = "" if bundle.language in ("opencl", "cuda") else compiler_identity(bundle.language)
+    if descriptor_of(backend).toolchain.driver_language == "cuda":
+        compiler += toolkit_identity()
     surroundings = surroundings_key(device, compiler, bundle)
     return TranslationUnit(bundle, surroundings, digest(surroundings, bundle.main.data))
 
@@ -85,8 +88,11 @@ def choose_recipe(
 ) -> Recipe:
     if not units:
         raise ArgumentError("there is nothing to link: pass at least one module")
-    if descriptor_of(backend).toolchain.driver_language == "spirv":
+    language = descriptor_of(backend).toolchain.driver_language
+    if language == "spirv":
         return _ShaderRecipe(units, settings)
+    if language == "cuda":
+        return _CudaRecipe(units, settings, link)
     if settings.constants:
         raise UnsupportedError(
             "OpenCL C has no specialisation constants: pass defines= in place of constants="
@@ -150,6 +156,31 @@ class _OpenCLLinkRecipe:
         if not shop.target.hides_kernels:
             return None
         return Message({**piece.request.fields, "only": names}, piece.request.blobs)
+
+
+class _CudaRecipe:
+    """One part. Each further one would have NVRTC read the headers again, which is most of it."""
+
+    def __init__(self, units: list[TranslationUnit], settings: Settings, link: bool) -> None:
+        if settings.constants:
+            raise UnsupportedError(
+                "CUDA has no specialisation constants: pass defines= in place of constants="
+            )
+        self._units, self._options, self._link = units, settings.link_options, link
+        self.name = _names(units)
+        self.key = digest("cuda", link, [unit.key for unit in units], self._options)
+
+    async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]:
+        if self._link:
+            names = [unit.bundle.main.name for unit in self._units]
+            fields = {"do": "link", "names": names, "options": self._options}
+            request = Message(fields, tuple(unit.binary for unit in self._units))
+        else:
+            request = pack_bundles([self._units[0].bundle], do="build")
+        return [Piece(digest("part", self.key), (0,), (), request)]
+
+    def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
+        return None
 
 
 class _ShaderRecipe:

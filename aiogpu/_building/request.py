@@ -14,11 +14,12 @@ class Source:
     text: str | None = None
     data: bytes | None = None  # SPIR-V, or the bytes of a source file
     path: str | None = None  # absolute
-    language: str | None = None  # "opencl", "glsl", "spirv" or "slang"; None to guess
+    language: str | None = None  # "opencl", "glsl", "spirv", "slang" or "cuda"; None to guess
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()  # absolute
     headers: tuple[tuple[str, str], ...] = ()  # name and text
     options: tuple[str, ...] = ()
+    instances: tuple[str, ...] = ()  # of CUDA kernel templates, as the user spells them
 
 
 @dataclass(frozen=True)

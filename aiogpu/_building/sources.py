@@ -10,13 +10,13 @@ from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.bundle import Bundle, File
 from aiogpu._building.flows import Promise
 from aiogpu._building.includes import Walk, read_file, slices, text_of
-from aiogpu._building.languages import check_language
+from aiogpu._building.languages import TITLES, check_language
 from aiogpu._building.options import read_options
 from aiogpu._building.request import Source
-from aiogpu._errors import ArgumentError, BuildError
-from aiogpu._languages.text import SPIRV_MAGIC, guess_language
+from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
+from aiogpu._languages.text import CUDA_SIGN, SPIRV_MAGIC, guess_language, strip_comments
 
-_PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|c|h|comp|glsl|slang|hlsl|spv)", re.I)
+_PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|cu|cuh|c|h|comp|glsl|slang|hlsl|spv)", re.I)
 
 
 def snapshot(source: Source, backend: str) -> Promise[Bundle]:
@@ -52,6 +52,8 @@ def read_bundle(source: Source, backend_name: str) -> Bundle:
         )
     language = source.language or _guess(text, source.path, backend)
     check_language(language, backend)
+    if source.instances and language != "cuda":
+        raise UnsupportedError(f"instances= is for templates in CUDA C++, not {TITLES[language]}")
     beside = [os.path.dirname(source.path)] if source.path else []
     folders = [*beside, *source.include_dirs, *options.folders]
     extra = _pyopencl_headers() if language == "opencl" else []
@@ -66,6 +68,7 @@ def read_bundle(source: Source, backend_name: str) -> Bundle:
         walk.complete,
         source.language is None,
         tuple(walk.paths.items()),
+        source.instances,
     )
 
 
@@ -92,6 +95,11 @@ def _guess(text: str, path: str | None, backend: Descriptor) -> str:
     if usual == "opencl":
         # OpenCL C may well have a `vec3`, so the code is judged only if it fails to compile.
         return guess_language("", path) or usual
+    if usual == "cuda" and not guess_language("", path):
+        # As with OpenCL C, any other language is suspected only if the code fails to compile.
+        if any(CUDA_SIGN.search(strip_comments(each)) for each in slices(text) if "__" in each):
+            return usual
+        return "slang" if any(guess_language(each) == "slang" for each in slices(text)) else usual
     # What tells is at the top or among the kernels, which come after any long tables.
     first, *rest = slices(text)
     guesses = (guess_language(each, path) for each in (first, *reversed(rest)))

@@ -51,7 +51,12 @@ def _leave_deleted_folder() -> None:
 
 
 def _open(target: Target) -> object:
-    if descriptor_of(target.backend).toolchain.driver_language == "opencl":
+    language = descriptor_of(target.backend).toolchain.driver_language
+    if language == "cuda":
+        from aiogpu._building.cuda_tasks import CudaTasks
+
+        return CudaTasks(target)
+    if language == "opencl":
         from aiogpu._building.opencl_tasks import OpenCLTasks
 
         return OpenCLTasks(target)

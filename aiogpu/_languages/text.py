@@ -10,7 +10,7 @@ from charset_normalizer import from_bytes
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import check_source_size
 
-Language = Literal["opencl", "glsl", "slang"]
+Language = Literal["opencl", "glsl", "slang", "cuda"]
 SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # in either byte order
 
 # The repeats are possessive and the closing marks optional, so that no match is ever retried.
@@ -82,11 +82,15 @@ _SUFFIXES: dict[str, Language] = {
     "glsl": "glsl",
     "slang": "slang",
     "hlsl": "slang",
+    "cu": "cuda",
+    "cuh": "cuda",
 }
+CUDA_SIGN = re.compile(r"\b__(?:global|device)__\b")  # on a CUDA device, this outweighs the others
 _SIGNS: tuple[tuple[Language, re.Pattern[str]], ...] = (  # the surest first
     ("slang", re.compile(r"\[\s*+(?:numthreads|shader)\s*+\(")),
     ("glsl", re.compile(r"^[ \t]*+#[ \t]*+version[ \t]++\d", re.M)),
     ("opencl", re.compile(r"\b(?:__kernel|kernel\s++(?:void|__attribute__)|void\s++kernel\s+\w)")),
+    ("cuda", re.compile(r"\b__global__\b")),
     ("glsl", re.compile(r"\blayout\s*+\(\s*+(?:local_size_|std\d|binding|set\b|push_constant)")),
     ("slang", re.compile(r"StructuredBuffer\s*+<|ByteAddressBuffer\b|\bSV_\w|^import\s", re.M)),
     ("opencl", re.compile(r"\b(?:__global|__constant|get_global_id|global\s++\w|OPENCL)")),
@@ -126,7 +130,7 @@ _IMPORT = re.compile(
 
 def scan_includes(text: str, language: str | None = None) -> Includes:
     """The names in `#include` and `__has_include`, and for Slang the files of imported modules."""
-    if language in ("opencl", "glsl") and not _may_have_directives(text):
+    if language in ("opencl", "glsl", "cuda") and not _may_have_directives(text):
         return Includes((), True)
     joined = SPLICE.sub("", text) if "\\" in text else text
     if not any(word in joined for word in _WORDS):

@@ -1,0 +1,1 @@
+"""From CUDA C++ or Slang to a cubin. All but `locate` belongs in a worker process."""

@@ -1,0 +1,1 @@
+"""Readers for what NVRTC makes of CUDA C++: PTX, the debugging entries in it, and logs."""
