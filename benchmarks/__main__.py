@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -19,17 +18,20 @@ import aiogpu
 from aiogpu._backends.discovery import select
 from benchmarks import (
     clients,
+    foreign,
     growth,
     launches,
     long_stalls,
     memory,
+    model_stalls,
     overlap,
     scale,
     stalls,
     varied,
 )
-from benchmarks.measure import Row, print_table
+from benchmarks.measure import Row, carrying_on, failures, print_table
 from benchmarks.peers import Peers
+from benchmarks.twins import all_devices
 
 SECTIONS = {
     section.__name__: section
@@ -41,6 +43,8 @@ SECTIONS = {
         launches.replays,
         clients.requests,
         clients.clients,
+        foreign.foreign,
+        model_stalls.model_stalls,
         overlap.overlap,
         memory.transfers,
         memory.allocation,
@@ -54,6 +58,7 @@ SECTIONS = {
 
 # These measure the whole process, so they get a new one, with no peer's heap or threads in it.
 ALONE = {"long_stalls", "backlog", "crowds", "scale", "idle"}
+PACKAGES = ("pyopencl", "wgpu", "cupy", "torch", "numpy")
 
 
 def run_alone(selector: str, section: str, size: int) -> list[Row]:
@@ -67,35 +72,33 @@ def run_alone(selector: str, section: str, size: int) -> list[Row]:
 
 
 async def run(selectors: list[str], sections: list[str], size: int, saved: Path) -> dict[str, Any]:
-    devices = await aiogpu.devices()
-    report: dict[str, Any] = {"python": platform.python_version(), "devices": [], "errors": []}
+    devices = await all_devices()
+    report: dict[str, Any] = {"python": platform.python_version(), "devices": []}
+    report["errors"] = failures
     report["packages"] = {
         name: dist.version
         for dist in metadata.distributions()
-        if (name := dist.name or "").partition("-")[0] in ("pyopencl", "wgpu", "cupy", "numpy")
+        if (name := dist.name or "").partition("-")[0] in PACKAGES
     }
     rows: list[Row] = []
-    peers: dict[str, Peers] = {}
+    known: dict[tuple[str, bool], Peers] = {}
     for selector in selectors or sorted({info.backend for info in devices}):
         info = await asyncio.to_thread(select, selector)
         report["devices"].append(f"{info.backend}: {info.name}, {info.driver}")
-        peers.setdefault(info.uuid, Peers(info, devices))
+        peers = known.setdefault((info.uuid, info.backend == "cuda"), Peers(info, devices))
         for name in sections:
             section = partial(scale.scale, size=size) if name == "scale" else SECTIONS[name]
             start = time.perf_counter()
-            try:
+            with carrying_on(f"{info.backend} {name}"):
                 if name in ALONE and len(sections) > 1:
                     rows += await asyncio.to_thread(run_alone, selector, name, size)
                 else:
                     gc.collect()  # the last section's rubbish is not this one's cost
                     async with aiogpu.open(info) as gpu:
-                        async for row in section(gpu, peers[info.uuid]):
+                        async for row in section(gpu, peers):
                             rows.append(row)
                             row.announce()
                     print(f"({name} took {time.perf_counter() - start:.1f} s)", file=sys.stderr)
-            except Exception as error:
-                traceback.print_exc()
-                report["errors"].append(f"{info.backend} {name}: {error!r}")
             report["rows"] = [row.as_json() for row in rows]
             saved.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     print("", *report["devices"], "", sep="\n")

@@ -29,7 +29,7 @@ import numpy as np
 import aiogpu
 from aiogpu._backends.discovery import select
 from aiogpu._testing import build_workers
-from benchmarks.twins import opencl_context, twin
+from benchmarks.twins import all_devices, opencl_context, twin
 
 ITEMS = 64
 STEPS = 20
@@ -52,7 +52,7 @@ def fresh_kernels(count: int, steps: int) -> list[Steps]:
 
 
 def body(steps: Steps) -> str:
-    """Loads, branches and arithmetic that a compiler can't fold. It is both OpenCL C and GLSL."""
+    """Loads, branches and arithmetic that a compiler can't fold. It suits every language."""
     lines = ["uint a = x[i], b = i;"]
     for factor, term, shift in steps:
         lines.append(f"a = (a ^ (b >> {shift})) * {factor}u + x[(a + {term}u) % {ITEMS}u];")
@@ -76,6 +76,14 @@ def opencl_source(kernels: list[Steps]) -> str:
     return "".join(
         f"kernel void k{n}(global const uint *x, global uint *y) {{\n"
         f"    uint i = get_global_id(0);\n    {body(steps)}\n}}\n"
+        for n, steps in enumerate(kernels)
+    )
+
+
+def cuda_source(kernels: list[Steps]) -> str:
+    return "typedef unsigned int uint;\n" + "".join(
+        f"__global__ void k{n}(const uint *x, uint *y) {{\n"
+        f"    uint i = blockIdx.x * blockDim.x + threadIdx.x;\n    {body(steps)}\n}}\n"
         for n, steps in enumerate(kernels)
     )
 
@@ -195,8 +203,8 @@ async def timed(work: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, floa
 
 
 async def build(gpu: aiogpu.Device, kernels: list[Steps], **options: Any) -> dict[str, float]:
-    opencl = gpu.backend == "opencl"
-    sources = [opencl_source(kernels)] if opencl else [glsl_source(each) for each in kernels]
+    in_one = {"opencl": opencl_source, "cuda": cuda_source}.get(gpu.backend)
+    sources = [in_one(kernels)] if in_one else [glsl_source(each) for each in kernels]
 
     async def work() -> list[aiogpu.Program]:
         return [await each for each in [gpu.build(source, **options) for source in sources]]
@@ -206,7 +214,7 @@ async def build(gpu: aiogpu.Device, kernels: list[Steps], **options: Any) -> dic
     x, y = await gpu.array(host), await gpu.zeros(ITEMS, "u4")
     # A CPU driver compiles again at each first launch, which would take longer than the builds.
     for n in range(0, len(kernels), 1 if gpu.info.kind == "gpu" else 16):
-        (programs[0][f"k{n}"] if opencl else programs[n]["main"])(ITEMS, x, y)
+        (programs[0][f"k{n}"] if in_one else programs[n]["main"])(ITEMS, x, y)
         np.testing.assert_array_equal(await y.read(), expected(kernels[n], host))
     return {**figures, "cached": all(program.cached for program in programs)}
 
@@ -261,7 +269,7 @@ async def main() -> None:
     parser.add_argument("--steps", type=int, help="how long each kernel is")
     parser.add_argument("--many", type=int, default=150, help="kernels for the first result, or 0")
     arguments = parser.parse_args()
-    backends = dict.fromkeys(info.backend for info in await aiogpu.devices())
+    backends = dict.fromkeys(info.backend for info in await all_devices())
     results = []
     for selector in [arguments.device] if arguments.device else backends:
         async with aiogpu.open(selector) as gpu:

@@ -7,15 +7,15 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-COLOURS = {"opencl": "#2a78b5", "vulkan": "#d9622b"}
-RIVALS = ("pyopencl", "wgpu-py", "CuPy")
+COLOURS = {"opencl": "#2a78b5", "vulkan": "#d9622b", "cuda": "#5a9a1e"}
+RIVALS = ("pyopencl", "wgpu-py", "CuPy", "PyTorch")
 
 
 def advantages(rows: list[dict]) -> list[tuple[str, str, float]]:
     """How many times as quick as the quickest peer we are, for each kind of work."""
     bars: dict[tuple[str, str], tuple[str, str, float]] = {}
     for row in rows:
-        if row["peer"].startswith(RIVALS):
+        if row["peer"].startswith(RIVALS) and not row["work"].startswith("worst stall"):
             ratio = row["ours"] / row["theirs"]
             label = f"{row['work'].removesuffix(', each')}  ·  {row['peer'].partition(',')[0]}"
             bar = (row["backend"], label, ratio if row["unit"].endswith("/s") else 1 / ratio)
@@ -39,7 +39,7 @@ def draw(report: dict, path: Path) -> None:
     axes.set_xlabel("times as quick as the quickest peer")
     axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
     figure.suptitle(report["devices"][-1].partition(": ")[2])
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, against, interleave
+from benchmarks.measure import Row, against, carrying_on, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import REQUEST, Spinner, build, check
 
 CLIENTS = 256
 EACH = 6  # requests of one client in a round
 BLOCKING = "CuPy, blocking"
-# Times the rate of the quickest way to use pyopencl with threads, which reuses its buffers.
+# Times the rate of the quickest way to use threads: with pyopencl, which reuses its buffers, or on
+# CUDA with CuPy, which makes new ones.
 REUSING_TARGET = {"opencl": 4, "vulkan": 6}
-NEW_TARGET = {"opencl": 3, "vulkan": 4}
+NEW_TARGET = {"opencl": 3, "vulkan": 4, "cuda": 4}
 
 
 async def _client(gpu: aiogpu.Device, axpy: aiogpu.Kernel) -> Any:
@@ -74,6 +75,11 @@ async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         reusing["wgpu-py"] = [peers.wgpu.client() for _ in range(CLIENTS)]
     if peers.cupy:
         new[BLOCKING] = [peers.cupy.request_with_new_buffers] * CLIENTS
+    if peers.cupy and gpu.backend == "cuda":
+        for name, request in peers.cupy.requests_with_threads().items():
+            with carrying_on(f"CuPy, {name}"):
+                check(await request(np.ones(REQUEST, "f4")), 3)
+                new[f"CuPy, {name}"] = [request] * CLIENTS
     crowds = reusing | new
     inputs = [np.arange(REQUEST, dtype="f4") + number for number in range(CLIENTS)]
     answers: dict[str, list[list[np.ndarray]]] = {name: [[] for _ in inputs] for name in crowds}
@@ -91,16 +97,16 @@ async def clients(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             sums = np.arange(1, len(got) + 1) if name in reusing else 1
             check(np.array(got), 3 * np.outer(sums, host))
     rates = {name: CLIENTS * EACH / seconds for name, seconds in times.items()}
-    threaded = [name for name in rates if name.startswith("pyopencl")]
+    threaded = [name for name in rates if name.endswith("thread")]
     best = sorted(threaded, key=rates.__getitem__)[-1:]
     with_reuse = {name: rates[name] for name in reusing}
     with_new = {"ours": rates.pop("ours, new")}
-    with_new |= {name: rate for name, rate in rates.items() if name in (*best, BLOCKING)}
+    with_new |= {name: rate for name, rate in rates.items() if name in (*best, *new)}
     for work, figures, targets in (
         ("256 clients that reuse buffers", with_reuse, REUSING_TARGET),
         ("256 clients with new buffers", with_new, NEW_TARGET),
     ):
-        at_least = dict.fromkeys(best, targets[gpu.backend])
+        at_least = dict.fromkeys(best, targets[gpu.backend]) if gpu.backend in targets else {}
         for row in against(gpu.backend, work, "requests/s", figures, at_least=at_least):
             yield row
 

@@ -7,12 +7,19 @@ from functools import partial
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, Work, against, interleave
+from benchmarks.measure import Row, Work, against, carrying_on, interleave
 from benchmarks.peers import Peers
 from benchmarks.workloads import N, build, check
 
 COUNT = 1000
 IN_A_THREAD = "pyopencl, waiting in a thread"
+TORCH_IN_A_THREAD = "PyTorch, waiting in a thread"
+ALONE_TARGET = {IN_A_THREAD: 0.25, TORCH_IN_A_THREAD: 0.2}
+REPLAY_TARGET = {  # of the time of CuPy's graph
+    ("vulkan", "independent"): 0.5,
+    ("cuda", "dependent"): 1.1,
+    ("cuda", "independent"): 0.6,
+}
 
 
 async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
@@ -27,7 +34,7 @@ async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         await task
         total += count
 
-    cl, cupy = peers.pyopencl, peers.cupy
+    cl, cupy, torch = peers.pyopencl, peers.cupy, peers.torch
     wgpu = peers.wgpu if gpu.backend == "vulkan" else None
     chains: dict[str, Work] = {}
     singles: dict[str, Work] = {}
@@ -42,16 +49,18 @@ async def launches(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         chains["wgpu-py, binding each time"] = partial(wgpu.chain, COUNT, True)
     if cupy:
         chains["CuPy"] = partial(cupy.chain, COUNT)
+    if torch:
+        singles[TORCH_IN_A_THREAD] = torch.one
 
     chained = await interleave(15, ours=partial(chain, COUNT), **chains)
     alone = await interleave(20, 50, ours=partial(chain, 1), **singles)
     check(await y.read(), total)
-    for peer in (cl, wgpu, cupy):
+    for peer in (cl, wgpu, cupy, torch):
         if peer:
             peer.verify()
     for row in (
         *against(gpu.backend, "the very same launch again", "µs", chained, 1e6 / COUNT),
-        *against(gpu.backend, "one launch, awaited", "µs", alone, 1e6, {IN_A_THREAD: 0.25}),
+        *against(gpu.backend, "one launch, awaited", "µs", alone, 1e6, ALONE_TARGET),
     ):
         yield row
 
@@ -73,20 +82,17 @@ async def replays(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         await graph.replay()
         runs[graph] += 1
 
-    contenders: dict[str, Work] = {
-        "dependent": partial(replay, dependent),
-        "independent": partial(replay, independent),
-    }
-    if peers.cupy:
-        contenders["CuPy graph"], read_theirs = peers.cupy.independent_graph(COUNT)
-    times = await interleave(15, 3, **contenders)
-    each = {name: seconds * 1e6 / COUNT for name, seconds in times.items()}
-    check(await y.read(), COUNT * runs[dependent])
-    check(np.array([await own.read() for own in ys]), runs[independent])
-    yield Row(gpu.backend, "replay of 1,000 dependent launches, each", each["dependent"], "µs")
-    row = Row(gpu.backend, "replay of 1,000 independent launches, each", each["independent"], "µs")
-    if peers.cupy:
-        check(read_theirs(), runs[independent])
-        row.peer, row.theirs = "CuPy graph", each["CuPy graph"]
-        row.at_most = 0.5 if gpu.backend == "vulkan" else None
-    yield row
+    for kind, graph, outputs in (("dependent", dependent, [y]), ("independent", independent, ys)):
+        contenders: dict[str, Work] = {"ours": partial(replay, graph)}
+        if peers.cupy:
+            with carrying_on(f"CuPy's graph of {kind} launches"):
+                contenders["CuPy graph"], read_theirs = peers.cupy.graph(COUNT, len(outputs))
+        times = await interleave(15, 3, **contenders)
+        expected = runs[graph] * COUNT // len(outputs)
+        check(np.array([await own.read() for own in outputs]), expected)
+        if "CuPy graph" in contenders:
+            check(read_theirs(), expected)
+        target = REPLAY_TARGET.get((gpu.backend, kind))
+        work, at_most = f"replay of 1,000 {kind} launches, each", {"CuPy graph": target}
+        for row in against(gpu.backend, work, "µs", times, 1e6 / COUNT, at_most if target else {}):
+            yield row

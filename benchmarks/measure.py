@@ -1,14 +1,17 @@
 """Timing tools that all the benchmarks share."""
 
 import asyncio
+import contextlib
 import dataclasses
 import statistics
 import sys
 import time
-from collections.abc import Awaitable, Callable
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 Work = Callable[[], Awaitable[Any]]
+failures: list[str] = []  # what `carrying_on` has caught
 
 
 @dataclasses.dataclass
@@ -67,6 +70,16 @@ def against(
         Row(backend, work, ours, unit, name, theirs.get(name), most.get(name), least.get(name))
         for name in theirs or [""]
     ]
+
+
+@contextlib.contextmanager
+def carrying_on(what: str) -> Iterator[None]:
+    """Notes a failure, for the report and the exit status, and lets the other rows be measured."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(f"{what}: {error!r}")
 
 
 def print_table(rows: list[Row]) -> None:

@@ -12,11 +12,12 @@ from benchmarks.peers import Peers
 from benchmarks.workloads import check
 
 SIZE = 256 << 20
+TORCH_TO, TORCH_CPU, TORCH_TARGET = "PyTorch, .to", "PyTorch, .cpu", 3
 
 
 async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     data = np.random.default_rng(0).integers(0, 2**64, SIZE // 8, dtype="u8").view("u1")
-    buffer, cl = await gpu.empty(SIZE, "u1"), peers.pyopencl
+    buffer, cl, torch = await gpu.empty(SIZE, "u1"), peers.pyopencl, peers.torch
     theirs = cl.buffer(data) if cl else None
 
     async def copy(target: Any, source: Any) -> None:
@@ -33,6 +34,10 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             hosts.append(cl.pinned(SIZE) if pinned else np.empty(SIZE, "u1"))
             ups["pyopencl"] = partial(copy, theirs, hosts[1])
             downs["pyopencl"] = partial(copy, hosts[1], theirs)
+        if torch:
+            copies = torch.copies(SIZE, pinned)
+            hosts.append(copies.host)
+            ups[TORCH_TO], downs["PyTorch, .copy_"] = copies.up, copies.down
         await buffer.fill(0)
         for work, contenders, target, before in (
             (f"256 MiB from {kind} array", ups, up_target, data),
@@ -40,13 +45,30 @@ async def transfers(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         ):
             for array in hosts:
                 array[:] = before
-            rates = {n: SIZE / s / 1e9 for n, s in (await interleave(7, **contenders)).items()}
+            rates = await _rates(contenders)
             # The target for pinned memory holds only against the same driver.
             targets = {} if pinned and gpu.backend == "vulkan" else {"pyopencl": target}
+            if not pinned:
+                targets[TORCH_TO] = TORCH_TARGET
             for row in against(gpu.backend, work, "GB/s", rates, at_least=targets):
                 yield row
         for array in hosts:
             check(array.view("u8"), data.view("u8"))
+
+    # `.cpu()` makes its result, and so pays for the first touch of each page. Here we do too.
+    ways: dict[str, Work] = {"ours": buffer.read}
+    if torch:
+        ways[TORCH_CPU] = copies.down_to_new
+    for way in ways.values():
+        check((await way()).view("u8"), data.view("u8"))
+    rates, work = await _rates(ways), "256 MiB to a new array"
+    for row in against(gpu.backend, work, "GB/s", rates, at_least={TORCH_CPU: TORCH_TARGET}):
+        yield row
+
+
+async def _rates(contenders: dict[str, Work]) -> dict[str, float]:
+    times = await interleave(7, **contenders)
+    return {name: SIZE / seconds / 1e9 for name, seconds in times.items()}
 
 
 async def allocation(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:

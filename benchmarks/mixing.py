@@ -6,6 +6,7 @@ Each word is mixed with its neighbour in its tile, then put through `rounds` mul
 import numpy as np
 
 import aiogpu
+from benchmarks.workloads import entry
 
 TILE = 1024  # words
 LOCAL = 256
@@ -27,10 +28,18 @@ void main() {
     for (uint r = 0; r < rounds; r++) v = v * factor + 1u;
     y[i] = v; }
 """
+CUDA = """
+__global__ void mix_words(const unsigned *x, unsigned *y, unsigned factor, unsigned rounds) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    unsigned v = x[i] ^ (x[(i & ~1023u) | ((i + 1u) & 1023u)] >> 3);
+    for (unsigned r = 0; r < rounds; r++) v = v * factor + 1u;
+    y[i] = v; }
+"""
+SOURCES = {"opencl": OPENCL, "vulkan": GLSL, "cuda": CUDA}
 
 
 async def build(gpu: aiogpu.Device) -> aiogpu.Kernel:
-    return await (gpu.build(OPENCL).mix_words if gpu.backend == "opencl" else gpu.build(GLSL).main)
+    return await gpu.build(SOURCES[gpu.backend])[entry(gpu, "mix_words")]
 
 
 def expected(words: np.ndarray, rounds: int) -> np.ndarray:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 import aiogpu
+from benchmarks.cuda_peers import CuPy, PyTorch
 from benchmarks.twins import opencl_context, twin
-from benchmarks.workloads import CUDA, OPENCL, REQUEST, WGSL, N, Spinner, check
+from benchmarks.workloads import OPENCL, REQUEST, WGSL, N, Spinner, check
 
 
 class PyOpenCL:
@@ -204,69 +205,18 @@ class Wgpu:
         return encoder
 
 
-class CuPy:
-    def __init__(self, info: aiogpu.DeviceInfo) -> None:
-        import cupy
-
-        if cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() != info.name:
-            raise LookupError("it is on another device")
-        self.cupy = cupy
-        self.kernel = self.new_kernel("axpy")
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._x, self._y = cupy.ones(N, "f4"), cupy.zeros(N, "f4")
-        self._count = 0
-        cupy.cuda.Device().synchronize()
-
-    async def chain(self, count: int) -> None:
-        kernel, x, y, one = self.kernel, self._x, self._y, np.float32(1)
-        with self.stream:
-            for _ in range(count):
-                kernel((N // 64,), (64,), (x, y, one))
-        self.stream.synchronize()
-        self._count += count
-
-    def verify(self) -> None:
-        check(self._y.get(), self._count)
-
-    def new_kernel(self, name: str) -> Any:
-        return self.cupy.RawKernel(CUDA, name)
-
-    async def request_with_new_buffers(self, host: np.ndarray) -> np.ndarray:
-        """It blocks the loop, as CuPy does."""
-        cupy, one = self.cupy, np.float32(1)
-        with self.stream:
-            x, y = cupy.asarray(host), cupy.zeros(REQUEST, "f4")
-            for _ in range(3):
-                self.kernel((REQUEST // 64,), (64,), (x, y, one))
-            return y.get()
-
-    def independent_graph(self, count: int) -> tuple[Any, Any]:
-        """Functions that replay a graph captured from one stream, and read what it wrote."""
-        ys = self.cupy.zeros((count, N), "f4")
-        self.kernel.compile()
-        self.cupy.cuda.Device().synchronize()
-        with self.stream:
-            self.stream.begin_capture()
-            for row in range(count):
-                self.kernel((N // 64,), (64,), (self._x, ys[row], np.float32(1)))
-            graph = self.stream.end_capture()
-
-        async def replay() -> None:
-            graph.launch(self.stream)
-            self.stream.synchronize()
-
-        return replay, ys.get
-
-
 class Peers:
-    """Those that are installed and can use the device, each made when first asked for, or None."""
+    """Those that are installed and can use the device, each made when first asked for, or None.
+
+    Beside CUDA they are CuPy and PyTorch, which share its context. Elsewhere PyTorch is left out.
+    """
 
     def __init__(self, info: aiogpu.DeviceInfo, devices: list[aiogpu.DeviceInfo]) -> None:
         self._info, self._devices = info, devices
 
     @cached_property
     def pyopencl(self) -> PyOpenCL | None:
-        return self._attempt(PyOpenCL, "opencl")
+        return None if self._info.backend == "cuda" else self._attempt(PyOpenCL, "opencl")
 
     @cached_property
     def wgpu(self) -> Wgpu | None:
@@ -276,9 +226,13 @@ class Peers:
     def cupy(self) -> CuPy | None:
         return self._attempt(CuPy, self._info.backend)
 
+    @cached_property
+    def torch(self) -> PyTorch | None:
+        return self._attempt(PyTorch, "cuda") if self._info.backend == "cuda" else None
+
     def _attempt(self, kind: Any, backend: str) -> Any:
         try:
             return kind(twin(self._info, self._devices, backend))
-        except (ImportError, LookupError, RuntimeError, ValueError) as error:
-            print(f"{kind.__name__} is left out: {error}", file=sys.stderr)
+        except Exception as error:  # each library has errors of its own
+            print(f"{kind.__name__} is left out: {error!r}", file=sys.stderr)
             return None

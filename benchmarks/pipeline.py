@@ -24,10 +24,12 @@ SLOTS = DEPTH + 1  # the consumer holds one frame while DEPTH more are under way
 FRAMES = SLOTS + 1  # so that a slot's next frame differs from its last
 OF_SLOWEST, OF_BEST_OVERLAP = 0.8, 0.95  # either is enough
 MEMORIES = ("pinned", "ordinary")
-# OpenCL's figure says nothing of Vulkan's driver, which has no peer that overlaps by hand.
+# OpenCL's figure says nothing of the other drivers, which have no peer that overlaps by hand.
+BOTH_TRANSFERS = ("both_transfers", "aiogpu's own upload and download at once, not by hand")
 BEST_OVERLAP = {
     "opencl": ("by_hand", "pyopencl, pinned on three queues"),
-    "vulkan": ("both_transfers", "aiogpu's own upload and download at once, not by hand"),
+    "vulkan": BOTH_TRANSFERS,
+    "cuda": BOTH_TRANSFERS,
 }
 SAMPLE = np.s_[::269, ::383]
 Stage = Callable[[int], Awaitable[Any]]

@@ -13,12 +13,13 @@ import numpy as np
 from structlog.testing import capture_logs
 
 import aiogpu
-from benchmarks.workloads import build
+from benchmarks.workloads import build, entry
 
 Results = list[tuple[Any, Any]]
 BROKEN = {
     "opencl": "kernel void broken(global float *y) { y[0] = undeclared; }",
     "vulkan": "#version 450\nlayout(local_size_x = 1) in;\nvoid main() { undeclared = 1; }",
+    "cuda": "__global__ void broken(float *y) { y[0] = undeclared; }",
 }
 
 
@@ -156,7 +157,7 @@ async def failures(tools: Tools, size: int) -> Results:
     gpu, table = tools.gpu, await tools.zeros(size)
     try:
         with capture_logs():
-            broken = gpu.build(BROKEN[gpu.backend])["broken" if gpu.backend == "opencl" else "main"]
+            broken = gpu.build(BROKEN[gpu.backend])[entry(gpu, "broken")]
             async with gpu.stream():
                 for row in range(size):
                     last = broken(1, table[row : row + 1])

@@ -5,11 +5,9 @@ import asyncio
 import json
 import multiprocessing
 import os
-import signal
-import socket
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import mixing, service_load
+from benchmarks import mixing
 from benchmarks.measure import Row
-from benchmarks.service_load import CONNECTIONS, LEAD, Connection, Order, Tally, request
+from benchmarks.service_load import CONNECTIONS, LEAD, Connection, Order, Tally, request, run_in
+from benchmarks.service_process import server
 
 PROCESSES = 4 if (os.cpu_count() or 1) >= 8 else 1
 CONNECTING = 0.15  # seconds
@@ -43,15 +42,7 @@ class Bench:
         start, share = time.monotonic() + CONNECTING + LEAD, rate and rate / PROCESSES
         connections = (4 if rate else 1) * CONNECTIONS // PROCESSES
         order = Order(self._port, way, rounds, connections, start, start + seconds, share)
-        submit = asyncio.get_running_loop().run_in_executor
-        parts = [submit(self._clients, service_load.run, order) for _ in range(PROCESSES)]
-        total = Tally()
-        for part in await asyncio.gather(*parts):
-            if part.wrong:
-                raise AssertionError(f"{way} gave {part.wrong} wrong answers")
-            total.latencies += part.latencies
-            total.refused += part.refused
-            total.unsent += part.unsent
+        total = await run_in(self._clients, PROCESSES, order)
         return len(total.latencies) / seconds, total
 
     async def compare(self, ways: list[str], ours: list[str], seconds: float) -> Figures:
@@ -209,23 +200,13 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=OURS, default=list(OURS))
     parser.add_argument("--skip", nargs="+", choices=EXTRAS, default=[])
     arguments = parser.parse_args()
-    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
-        port, descriptor = listener.getsockname()[1], listener.fileno()
-        command = [sys.executable, "-m", "benchmarks.service_app", f"--socket={descriptor}"]
-        command += ["--device", arguments.device] if arguments.device else []
-        server = subprocess.Popen(command, pass_fds=[descriptor])
-    try:
-        with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as clients:
-            measuring = measure(port, server.pid, clients, arguments)
-            limit = (170 + 15 * arguments.seconds) * max(arguments.scale, 1)
-            report = asyncio.run(asyncio.wait_for(measuring, limit))
-    finally:
-        server.send_signal(signal.SIGINT)
-        try:
-            server.wait(10)
-        except subprocess.TimeoutExpired:
-            server.kill()
-            server.wait()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        server("benchmarks.service_app", arguments.device, cache=cache) as (port, pid),
+        ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as clients,
+    ):
+        limit = (170 + 15 * arguments.seconds) * max(arguments.scale, 1)
+        report = asyncio.run(asyncio.wait_for(measure(port, pid, clients, arguments), limit))
     show(report)
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)

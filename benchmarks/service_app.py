@@ -3,13 +3,11 @@
 A request is 4 KiB in, three dependent launches, and 4 KiB out.
 """
 
-import argparse
 import asyncio
 import contextlib
 import gc
 import secrets
 import socket
-import tempfile
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +15,13 @@ from typing import Any
 
 import numpy as np
 import uvicorn
-import uvloop
 from fastapi import FastAPI, Request, Response
 
 import aiogpu
 from benchmarks import mixing
 from benchmarks.mixing import FACTOR, LOCAL, TILE
 from benchmarks.service_load import CONNECTIONS, PASSES
+from benchmarks.service_process import serve_from_arguments
 from benchmarks.twins import opencl_context, twin
 
 Way = Callable[[np.ndarray, int], Awaitable[np.ndarray]]
@@ -131,6 +129,9 @@ def cold_sources(backend: str) -> list[str]:
     if backend == "opencl":
         kernel = "kernel void k{}(global uint *y) {{ uint v = y[0]; {} y[0] = v; }}\n"
         return ["".join(kernel.format(index, body()) for index in range(16))]
+    if backend == "cuda":
+        kernel = "__global__ void k{}(unsigned *y) {{ unsigned v = y[0]; {} y[0] = v; }}\n"
+        return ["".join(kernel.format(index, body()) for index in range(16))]
     head = "#version 450\nlayout(local_size_x = 1) in; layout(binding = 0) buffer Y { uint y[]; };"
     return [f"{head} void main() {{ uint v = y[0]; {body()} y[0] = v; }}" for _ in range(16)]
 
@@ -179,12 +180,4 @@ async def serve(selector: str | None, listener: socket.socket, cache: str) -> No
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device")
-    parser.add_argument("--socket", type=int, required=True, help="an inherited listening socket")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            uvloop.run(serve(arguments.device, socket.socket(fileno=arguments.socket), folder))
-        except KeyboardInterrupt:
-            raise SystemExit(0) from None
+    serve_from_arguments(serve, "cache")

@@ -5,6 +5,8 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +18,7 @@ CONNECTIONS = 128  # also the number of requests that the server admits at once
 PASSES = 3
 LEAD = 0.15  # seconds of load before each measured stretch
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+Case = tuple[bytes, Callable[[bytes], bool]]  # a request, and whether an answer to it is right
 
 
 class Connection:
@@ -51,6 +54,18 @@ class Order:
     end: float
     rate: float | None = None  # requests a second, whatever is answered. None: one after another
 
+    def cases(self) -> list[Case]:
+        """No two in flight are alike, so a mix-up shows."""
+        shape = (2 * self.connections + 1, mixing.TILE)
+        answers = inputs = np.random.default_rng(os.getpid()).integers(0, 2**32, shape, "u4")
+        for _ in range(0 if self.way == "ceiling" else PASSES):
+            answers = mixing.expected(answers, self.rounds)
+        path = f"/run/{self.way}/{self.rounds}"
+        return [
+            (request("POST", path, words.tobytes()), answer.tobytes().__eq__)
+            for words, answer in zip(inputs, answers, strict=True)
+        ]
+
 
 @dataclass
 class Tally:
@@ -62,37 +77,37 @@ class Tally:
     unsent: int = 0  # were due while every connection was busy
 
 
+async def run_in(clients: Executor, processes: int, order: Order) -> Tally:
+    """The sum of what each process found. A wrong answer is an error."""
+    submit = asyncio.get_running_loop().run_in_executor
+    total = Tally()
+    for part in await asyncio.gather(*(submit(clients, run, order) for _ in range(processes))):
+        if part.wrong:
+            raise AssertionError(f"{order.way} gave {part.wrong} wrong answers")
+        total.latencies += part.latencies
+        total.refused += part.refused
+        total.unsent += part.unsent
+    return total
+
+
 def run(order: Order) -> Tally:
     return uvloop.run(asyncio.wait_for(_run(order), order.end - time.monotonic() + 30))
 
 
-def _cases(order: Order) -> list[tuple[bytes, bytes]]:
-    """Requests with their right answers. No two in flight are alike, so a mix-up shows."""
-    shape = (2 * order.connections + 1, mixing.TILE)
-    answers = inputs = np.random.default_rng(os.getpid()).integers(0, 2**32, shape, "u4")
-    for _ in range(0 if order.way == "ceiling" else PASSES):
-        answers = mixing.expected(answers, order.rounds)
-    path = f"/run/{order.way}/{order.rounds}"
-    return [
-        (request("POST", path, words.tobytes()), answer.tobytes())
-        for words, answer in zip(inputs, answers, strict=True)
-    ]
-
-
 async def _run(order: Order) -> Tally:
-    tally, cases = Tally(), itertools.cycle(_cases(order))
+    tally, cases = Tally(), itertools.cycle(order.cases())
     idle = [await Connection.open(order.port) for _ in range(order.connections)]
     # A busy server accepts one connection a turn, and that wait is no request's latency.
     await asyncio.gather(*(connection.ask(request("GET", "/none")) for connection in idle))
     await asyncio.sleep(order.start - LEAD - time.monotonic())
 
     async def one(connection: Connection) -> None:
-        (question, right), sent = next(cases), time.monotonic()
+        (question, is_right), sent = next(cases), time.monotonic()
         status, answer = await connection.ask(question)
         now = time.monotonic()
         if status == 503 and order.rate is not None:
             tally.refused += order.start <= now < order.end
-        elif (status, answer) != (200, right):
+        elif status != 200 or not is_right(answer):
             tally.wrong += 1
         elif order.start <= now < order.end:
             tally.latencies.append(now - sent)

@@ -3,6 +3,7 @@
     python -m benchmarks.soak --device opencl --device vulkan --seconds 600
     python -m benchmarks.soak --device vulkan --operations 2500000 --json soak.json
     python -m benchmarks.soak --device vulkan --operations 50000000 --processes 4
+    python -m benchmarks.soak --device cuda --library torch cupy
 
 All the devices run at once, on one loop in each process. Linux only: it reads /proc.
 """
@@ -26,7 +27,7 @@ import anyio
 
 import aiogpu
 from benchmarks import soak_processes
-from benchmarks.soak_work import Shared, Worker
+from benchmarks.soak_work import LIBRARIES, SIZE, Shared, Worker
 
 MIB = 1 << 20
 # What each measure may rise by and still be flat. Build workers and their pipes come and go.
@@ -83,8 +84,10 @@ class Soak:
         async with contextlib.AsyncExitStack() as stack:
             for selector in self.options.device or [None]:
                 gpu = await stack.enter_async_context(aiogpu.open(selector, cache_dir=cache_dir))
-                self.devices.append(shared := Shared(gpu))
+                self.devices.append(shared := Shared(gpu, self.options.library))
                 await shared.kernel
+                for call in shared.foreign:  # a library's start is not growth
+                    await call(await gpu.zeros(SIZE, "i4"), await gpu.zeros(SIZE, "i4"), 0)
             self.began = time.monotonic()
             async with anyio.create_task_group() as sampling:
                 sampling.start_soon(self.sample)
@@ -173,6 +176,9 @@ def parse(arguments):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", action="extend", nargs="+", metavar="SELECTOR")
+    parser.add_argument(
+        "--library", nargs="+", choices=LIBRARIES, default=[], help="to call as well as NumPy"
+    )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=60)
     length.add_argument("--operations", type=int, help="on each device, by all processes")

@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> tuple[int, dict[str, Any]]:
 def _command(options: argparse.Namespace, part: int, path: Path) -> list[str]:
     command = [sys.executable, "-m", "benchmarks.soak", f"--part={part}", f"--json={path}"]
     command += [f"--device={selector}" for selector in options.device or []]
+    command += ["--library", *options.library] if options.library else []
     for name in ("tasks", "loop", "seed", "interval", "hang_seconds"):
         command.append(f"--{name.replace('_', '-')}={getattr(options, name)}")
     if options.operations:

@@ -10,6 +10,7 @@ import anyio
 import numpy as np
 
 import aiogpu
+from benchmarks.workloads import entry
 
 SIZE = 256  # every size is whole work-groups
 FRESH_SIZES = (64, 1024, 16384)
@@ -25,9 +26,12 @@ ROUNDS = {
     "urgent": 4,
     "withdraw": 5,
     "timeout": 6,
+    "foreign": 2,
     "large": 0.5,
     "rebuild": 0.3,
 }
+# Beside NumPy, which any backend takes.
+LIBRARIES = {"pyopencl": "opencl", "torch": "cuda", "cupy": "cuda"}
 _NAMES, _CUMULATIVE = list(ROUNDS), list(itertools.accumulate(ROUNDS.values()))
 _COUNTING = np.arange(LARGE, dtype="u4")
 
@@ -42,6 +46,9 @@ layout(binding = 0) readonly buffer X { uint x[]; };
 layout(binding = 1) buffer Y { uint y[]; };
 layout(push_constant) uniform P { uint salt; };
 void main() { uint i = gl_GlobalInvocationID.x; y[i] = y[i] * FACTOR + x[i] + salt; }""",
+    "cuda": """
+__global__ void mix_in(const unsigned *x, unsigned *y, unsigned salt) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x; y[i] = y[i] * FACTOR + x[i] + salt; }""",
 }
 
 
@@ -51,7 +58,7 @@ class WrongValueError(Exception):
 
 def build(gpu, factor):
     program = gpu.build(SOURCES[gpu.backend], defines={"FACTOR": f"{factor}u"})
-    return program["mix_in" if gpu.backend == "opencl" else "main"]
+    return program[entry(gpu, "mix_in")]
 
 
 @functools.lru_cache(1024)
@@ -71,12 +78,21 @@ def mix_in(x, y, salts, first=0, factor=31):
     y += (first * times + offset) % 2**32
 
 
+def mix_in_arrays(x, y, salt):
+    """The kernel, for any library's arrays."""
+    y *= 31
+    y += x
+    y += salt
+
+
 class Shared:
     """What the tasks of one device have in common."""
 
-    def __init__(self, gpu):
+    def __init__(self, gpu, libraries=()):
         self.gpu = gpu
         self.kernel = build(gpu, 31)
+        own = [name for name in libraries if LIBRARIES[name] == gpu.backend]
+        self.foreign = [gpu.foreign(mix_in_arrays, name) for name in ("numpy", *own)]
         self.operations = Counter()  # a replay is one, and withdrawn work is none
         self.events = Counter()
         # So that the peak of memory is reached during the warm-up.
@@ -182,6 +198,16 @@ class Worker:
         self.shared.events["timeouts"] += scope.cancelled_caught
         await self.check(self.y, self.host_y)
         self.compare(out, left if scope.cancelled_caught else self.host_y)
+
+    async def foreign(self):
+        """Another library's call between launches, with no wait on either side."""
+        call, salt = self.random.choice(self.shared.foreign), self.random.randrange(1000)
+        self.launch(4)
+        # Signed, as PyTorch has little arithmetic for uint32. The bits come out the same.
+        call(self.x.view("i4").readonly(), self.y.view("i4"), salt)
+        mix_in(self.host_x, self.host_y, (salt,))
+        self.launch(4)
+        self.count["foreign_calls"] += 1
 
     async def large(self):
         async with self.shared.large:

@@ -12,12 +12,12 @@ import aiogpu
 from aiogpu._testing import trim
 from benchmarks.measure import Heartbeat, Row
 from benchmarks.peers import Peers
-from benchmarks.workloads import GLSL, OPENCL, N, Spinner, build, check
+from benchmarks.workloads import N, Spinner, build, check, entry, source_of
 
 
 def fresh_source(gpu: aiogpu.Device) -> str:
     """An `axpy` that no cache has seen."""
-    source = OPENCL if gpu.backend == "opencl" else GLSL["axpy"]
+    source = source_of(gpu, "axpy")
     return source.replace("a * x[i]", f"(a == {random.randrange(2, 2**24)}.0f ? 0.0f : a) * x[i]")
 
 
@@ -33,7 +33,7 @@ async def stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
 
     async def cold_build() -> None:
         program = gpu.build(fresh_source(gpu))
-        await program["axpy" if gpu.backend == "opencl" else "main"](N, x, y, 1.0)
+        await program[entry(gpu, "axpy")](N, x, y, 1.0)
 
     async with Heartbeat() as heartbeat:
         await cold_build()

@@ -9,6 +9,10 @@ import aiogpu
 _DEVICE_UUID_KHR = 0x106A
 
 
+async def all_devices() -> list[aiogpu.DeviceInfo]:
+    return await aiogpu.devices() + await aiogpu.devices("cuda")
+
+
 def twin(
     info: aiogpu.DeviceInfo, devices: list[aiogpu.DeviceInfo], backend: str
 ) -> aiogpu.DeviceInfo:

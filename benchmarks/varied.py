@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 import aiogpu
+from benchmarks.cuda_peers import CuPy
 from benchmarks.measure import Row, Work, against, cpu_tick, interleave
-from benchmarks.peers import CuPy, Peers, PyOpenCL
+from benchmarks.peers import Peers, PyOpenCL
 from benchmarks.workloads import N, build, check
 
 COUNT = 1000
 BUFFERS = 512  # inputs, and as many outputs, so that few pairs come twice
 ROUNDS = 15
 CPU_SECONDS = 5  # the most that is spent on outlasting a coarse clock
+ON_OTHERS_TARGET = {"opencl": {"pyopencl": 0.8}, "vulkan": {"CuPy": 0.6}, "cuda": {"CuPy": 0.75}}
 Launches = list[tuple[int, int, float]]  # the input, the output and the value of each
 
 
@@ -157,7 +159,7 @@ async def varied(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         return times
 
     vulkan = gpu.backend == "vulkan"
-    on_others = {"CuPy": 0.6} if vulkan else {"pyopencl": 0.8}
+    on_others = ON_OTHERS_TARGET[gpu.backend]
     for work, method, buffers, targets in (
         ("a launch with another value", "on_buffers", 1, {}),
         ("a launch on other buffers and values", "on_buffers", BUFFERS, on_others),

@@ -46,13 +46,24 @@ fn main(@builtin(global_invocation_id) id: vec3u) { y[id.x] += 1.0 * x[id.x]; }
 CUDA = """extern "C" __global__ void axpy(const float *x, float *y, float a) {
     int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] += a * x[i]; }
 extern "C" __global__ void shift(const float *x, float *y, float a) {
-    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] = x[i] + a; }"""
+    int i = blockIdx.x * blockDim.x + threadIdx.x; y[i] = x[i] + a; }
+extern "C" __global__ void spin(unsigned *y, unsigned factor, unsigned rounds) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x, v = y[i];
+    for (unsigned r = 0; r < rounds; r++) v = v * factor + 1u;
+    y[i] = v; }"""
+
+
+def source_of(gpu: aiogpu.Device, name: str) -> str:
+    return {"opencl": OPENCL, "vulkan": GLSL[name], "cuda": CUDA}[gpu.backend]
+
+
+def entry(gpu: aiogpu.Device, name: str) -> str:
+    """What a kernel is called on this device. A shader has no name of its own."""
+    return "main" if gpu.backend == "vulkan" else name
 
 
 async def build(gpu: aiogpu.Device, name: str) -> aiogpu.Kernel:
-    if gpu.backend == "opencl":
-        return await gpu.build(OPENCL)[name]
-    return await gpu.build(GLSL[name]).main
+    return await gpu.build(source_of(gpu, name))[entry(gpu, name)]
 
 
 def check(actual: np.ndarray, expected: np.ndarray | float) -> None:

@@ -47,6 +47,15 @@ void main() {
     next[y * n + x] = here + rate * (around - 4.0 * here);
 }
 """
+CUDA = """
+__global__ void diffuse(const float *now, float *next, int n, float rate) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    float here = now[y * n + x];
+    float around = now[y * n + max(x - 1, 0)] + now[y * n + min(x + 1, n - 1)]
+                 + now[max(y - 1, 0) * n + x] + now[min(y + 1, n - 1) * n + x];
+    next[y * n + x] = here + rate * (around - 4.0f * here);
+}
+"""
 
 History = list[np.ndarray]  # the plate at the start, and after each replay
 
@@ -62,7 +71,7 @@ def branded_plate(n: int) -> np.ndarray:
 
 async def solve(gpu: aiogpu.Device, start: np.ndarray, replays: int) -> dict[str, History]:
     n = len(start)
-    program = await gpu.build(OPENCL if gpu.backend == "opencl" else GLSL)
+    program = await gpu.build({"opencl": OPENCL, "vulkan": GLSL, "cuda": CUDA}[gpu.backend])
     (diffuse,) = program.kernels.values()
 
     # A slot's recorded value fixes its shape and dtype. Each replay can put another in its place.
@@ -124,7 +133,7 @@ def plot(histories: dict[str, History], expected: dict[str, History], title: str
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Heat spreads through two metal plates.")
-    parser.add_argument("--device", help='a selector, such as "opencl" or "vulkan"')
+    parser.add_argument("--device", help='a selector, such as "opencl", "vulkan" or "cuda"')
     parser.add_argument("--size", type=int, default=128, help="cells along a side")
     parser.add_argument("--replays", type=int, default=10, help=f"of {STEPS} steps each")
     parser.add_argument("--output", default="heat.png")

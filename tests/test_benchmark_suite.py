@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import measure
 from benchmarks.measure import Row
 from benchmarks.scale_work import KINDS
+from tests.conftest import SELECTORS
 
 pytestmark = pytest.mark.long
 
@@ -45,6 +47,21 @@ def test_varied_launches_requests_and_overlap_give_checked_results(selector, tmp
         "a lone request with new buffers",
         "8 kernels of one work-group from 8 streams",
     }
+
+
+@pytest.mark.backends("opencl")
+def test_a_foreign_call_is_measured_against_the_same_calls_in_a_thread(tmp_path):
+    rows = rows_of(SELECTORS["opencl"], tmp_path, "--only", "foreign")
+    assert [row["peer"] for row in rows] == ["pyopencl, in a thread"] * 4
+    assert [row["at_most"] for row in rows] == [1.2, 1.2, None, None]
+
+
+def test_a_row_that_fails_is_noted_and_the_next_is_measured(monkeypatch, capfd):
+    monkeypatch.setattr(measure, "failures", [])
+    with measure.carrying_on("a peer"):
+        raise LookupError("gone")
+    assert measure.failures == ["a peer: LookupError('gone')"]
+    assert "Traceback" in capfd.readouterr().err
 
 
 def test_every_kind_of_work_is_measured_at_two_sizes(selector, tmp_path):

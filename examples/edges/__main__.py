@@ -74,7 +74,7 @@ async def run_on(gpu: aiogpu.Device, photos: list[np.ndarray]) -> list[np.ndarra
 
 async def best_of_each_backend() -> list[aiogpu.DeviceInfo]:
     best: dict[str, aiogpu.DeviceInfo] = {}
-    for info in await aiogpu.devices():
+    for info in await aiogpu.devices() + await aiogpu.devices("cuda"):
         best.setdefault(info.backend, info)
     return list(best.values())
 
@@ -122,7 +122,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--device",
         metavar="SELECTOR",
         default=os.environ.get("AIOGPU_DEVICE"),
-        help="such as vulkan or opencl:1; default: AIOGPU_DEVICE, else each backend's best",
+        help="such as cuda or opencl:1; default: AIOGPU_DEVICE, else each backend's best",
     )
     options = parser.parse_args(arguments)
     paths = options.images or [images.sample_photo()]

@@ -7,6 +7,7 @@ import numpy as np
 import aiogpu
 
 HERE = Path(__file__).parent
+PROGRAMS = {"opencl": "edges.cl", "cuda": "edges.cu"}  # Vulkan has a file for each kernel
 
 
 class Detector:
@@ -15,8 +16,8 @@ class Detector:
     def __init__(self, gpu: aiogpu.Device) -> None:
         self.gpu = gpu
         # Nothing waits here: the builds run in other processes, and launches queue behind them.
-        if gpu.backend == "opencl":
-            program = gpu.build(HERE / "edges.cl")
+        if gpu.backend in PROGRAMS:
+            program = gpu.build(HERE / PROGRAMS[gpu.backend])
             self.grey, self.blur, self.sobel = program.grey, program.blur, program.sobel
         else:
             self.grey = gpu.build(HERE / "grey.comp").main

@@ -23,7 +23,7 @@ class FilterImages:
         self.loading: asyncio.Task[Filters] | None = None
 
     async def load(self) -> Filters:
-        # Ray names this worker's card in CUDA_VISIBLE_DEVICES, and both backends honour that.
+        # Ray names this worker's card in CUDA_VISIBLE_DEVICES, and all backends honour that.
         # Ray Data has no hook for closing, so the device lasts as long as the worker's process.
         return await Filters.load(await aiogpu.open(self.backend))
 

@@ -23,7 +23,7 @@ ENVIRONMENT = {
 
 def parse_arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", help="opencl or vulkan; Ray picks the card")
+    parser.add_argument("--device", help="opencl, vulkan or cuda; Ray picks the card")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--gpus", type=int, help="GPUs to tell Ray of, instead of those it finds")
     return parser.parse_args()

@@ -20,7 +20,7 @@ from . import cluster
 class ImageFilter:
     # Serve awaits an async constructor on the loop that will run the requests.
     async def __init__(self, backend: str | None) -> None:  # type: ignore[misc]
-        # Ray names this replica's card in CUDA_VISIBLE_DEVICES, and both backends honour that.
+        # Ray names this replica's card in CUDA_VISIBLE_DEVICES, and all backends honour that.
         self.gpu = await aiogpu.open(backend)
         self.filters = await Filters.load(self.gpu)
         self.label = f"process {os.getpid()}, GPUs {ray.get_gpu_ids()}, {self.gpu!r}"

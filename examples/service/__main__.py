@@ -12,7 +12,7 @@ from .settings import Settings
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.service", description=__doc__)
-    parser.add_argument("--device", help="a selector, such as opencl or vulkan:1")
+    parser.add_argument("--device", help="a selector, such as opencl, cuda or vulkan:1")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--workers", type=int, default=1, help="processes; each opens the device")

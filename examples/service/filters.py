@@ -10,6 +10,11 @@ import numpy as np
 import aiogpu
 
 HERE = Path(__file__).parent
+KERNELS = {
+    "opencl": ("convolve.cl", "convolve"),
+    "vulkan": ("convolve.comp", "main"),
+    "cuda": ("convolve.cu", "convolve"),
+}
 GROUP = (16, 8)  # work-items in a group, as the shader declares
 
 _SAME = np.pad([[256]], 2)
@@ -32,10 +37,8 @@ class Filters:
 
     @classmethod
     async def load(cls, gpu: aiogpu.Device) -> Self:
-        if gpu.backend == "opencl":
-            convolve = gpu.build(HERE / "convolve.cl")["convolve"]
-        else:
-            convolve = gpu.build(HERE / "convolve.comp")["main"]
+        file, kernel = KERNELS[gpu.backend]
+        convolve = gpu.build(HERE / file)[kernel]
         # Read-only, so that requests which share them never wait for each other.
         weights = {
             name: (await gpu.array(values.astype("i4"))).readonly()

@@ -1,9 +1,11 @@
 """The demo, on the sample photo and on the files that people really have."""
 
+import anyio
 import numpy as np
 import pytest
 from PIL import Image
 
+import aiogpu
 from examples.edges import images, reference
 from examples.edges.__main__ import main
 from examples.edges.detector import Detector
@@ -38,11 +40,13 @@ async def test_the_detector_matches_numpy_at_awkward_sizes(gpu):
 
 
 def test_by_default_the_sample_photo_runs_on_each_backend(capfd):
+    has_cuda = bool(anyio.run(aiogpu.devices, "cuda"))
     assert main([]) == 0
     out = capfd.readouterr().out
     assert "(opencl)" in out and "(vulkan)" in out
+    assert ("(cuda)" in out) == has_cuda
     for figure in ("frames per second", "launches per submission", "worst stall", "6 of 6"):
-        assert out.count(figure) == 2
+        assert out.count(figure) == 2 + has_cuda
     photo = images.load(images.sample_photo())
     with Image.open("demo.png") as written:
         left, right = np.hsplit(np.asarray(written), 2)

@@ -62,6 +62,25 @@ def test_every_kind_of_round_checks_its_result(selector):
     anyio.run(main)
 
 
+@pytest.mark.parametrize(
+    "library",
+    [
+        pytest.param(name, marks=[pytest.mark.needs(name), pytest.mark.backends(backend)])
+        for name, backend in soak_work.LIBRARIES.items()
+    ],
+)
+def test_each_library_mixes_as_the_kernel_does(library):
+    async def main():
+        async with aiogpu.open(SELECTORS[soak_work.LIBRARIES[library]]) as gpu:
+            shared = soak_work.Shared(gpu, [library])
+            del shared.foreign[0]  # NumPy's
+            await (worker := soak_work.Worker(shared, 0)).start()
+            await worker.foreign()
+            assert (await worker.y.read()).tolist() == worker.host_y.tolist()
+
+    anyio.run(main)
+
+
 @pytest.mark.parametrize("name", soak.SLACK)
 def test_growth_counts_only_after_the_warm_up(name):
     def samples(value):
