@@ -1,4 +1,4 @@
-"""Compiles the core and the backends' players. All else about the package is in pyproject.toml."""
+"""Compiles the Cython modules. All else about the package is in pyproject.toml."""
 
 import copy
 import hashlib
@@ -17,6 +17,8 @@ MODULES = (
     "aiogpu._core.player",
     "aiogpu._backends.opencl.player",
     "aiogpu._backends.vulkan.player",
+    "aiogpu._backends.cuda.player",
+    "aiogpu._interop.dlpack",
 )
 # The dictionary of doctests would be one more name in each module than its stub has.
 DIRECTIVES = "language_level=3,auto_pickle=False,cdivision=True,autotestdict=False"

@@ -66,7 +66,8 @@ class Checks:
                 )
             )
         shared = variables if signature.uses_globals else None
-        return Packer(self, self._engine, self._kernel, shared, rules, size, backend.rounds_up)
+        trailing = geometry.Local if backend.has_trailing_local else None
+        return Packer(self, self._engine, self._kernel, shared, rules, size, backend, trailing)
 
     def plain_shape(self, size: Any, local: Any) -> tuple[tuple[int, ...], object, bool]:
         """Both as tuples of ints, and whether the size counts groups."""
@@ -119,6 +120,11 @@ class Checks:
         raise ArgumentError(f"{self.signature.name}: {why}")
 
     def refuse(self, problem: str, index: int, arg: Any) -> NoReturn:
+        if problem == "no_local_memory":
+            raise ArgumentError(
+                f"{self.signature.name} uses dynamic shared memory; pass its size as the last "
+                "positional argument, as aiogpu.Local(nbytes)"
+            )
         if problem == "local_memory":
             raise ArgumentError(
                 f"{self.signature.name} would use {arg + self._kernel.local_memory:,} bytes of "

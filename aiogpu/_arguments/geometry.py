@@ -25,7 +25,7 @@ class Groups:
 
 @dataclass(frozen=True, slots=True)
 class Local:
-    """Stands for an OpenCL `local` pointer: this many bytes for each work-group."""
+    """This many bytes for each work-group: OpenCL's `local` pointer, or CUDA's dynamic memory."""
 
     nbytes: int
 

@@ -31,6 +31,8 @@ cdef class Packer:
     cdef int64_t alignment
     cdef int64_t local_room  # for `local` arrays
     cdef bint always_checks_local
+    cdef object trailing  # the type of `Local`, if one may follow the declared arguments
+    cdef bint needs_trailing
     cdef Bounds bounds
     cdef list accepted  # of each parameter: the last dtype to fit, or NumPy's type for its number
     cdef list costs  # by the bits in the number of work-items
@@ -40,7 +42,7 @@ cdef class Packer:
     cdef Memory variables  # the program's own, if it writes them
 
     def __cinit__(self, checks, engine, kernel, Memory variables, list rules not None,
-                  int64_t values_size, bint rounds_up):
+                  int64_t values_size, backend, trailing):
         cdef Rule* rule
         self.checks, self.engine, self.kernel, self.variables = checks, engine, kernel, variables
         self.name, self.code, self.values_size = kernel.signature.name, kernel.code, values_size
@@ -66,7 +68,10 @@ cdef class Packer:
         if kernel.signature.local_size:
             self.bounds.fixed = kernel.signature.local_size
         self.bounds.max_local, self.bounds.max_groups = limits.max_local_size, limits.max_groups
-        self.bounds.max_local_items, self.bounds.rounds_up = kernel.max_local_items, rounds_up
+        self.bounds.max_local_items = kernel.max_local_items
+        self.bounds.rounds_up, self.bounds.picks_local = backend.rounds_up, backend.picks_local
+        self.trailing, self.needs_trailing = trailing, kernel.signature.needs_local
+        self.accesses += trailing is not None
 
     def __dealloc__(self):
         PyMem_Free(self.rules)
@@ -81,6 +86,10 @@ cdef class Packer:
         if self.code is None:
             self.checks.refuse_launch()
         self.read_shape(size, local, &shape)
+        if args and type(args[-1]) is self.trailing:
+            local_size, args = min(args[-1].nbytes, HUGE >> 16), args[:-1]
+        elif self.needs_trailing:
+            self.refuse("no_local_memory", -1, None)
         if named or len(args) != self.count:
             args = self.checks.arrange(args, named)
         if len(args) != self.count or self.code is None:
@@ -90,6 +99,8 @@ cdef class Packer:
                 data_size += self.rules[index].size
         op = new_op(LAUNCH, self.name, STEP_LAUNCH, self.accesses + (self.variables is not None),
                     data_size, FREE)
+        if self.trailing is not None:  # first, where the player finds it without counting
+            op.use_other(NULL, 0, local_size, LOCAL)
         data_size = self.values_size
         for index in range(self.count):
             rule, arg = &self.rules[index], args[index]

@@ -62,6 +62,7 @@ class Memory:
     size: int
     users: int
     block: object
+    exposed: bool
     def __init__(self, size: int, blank: bool = False) -> None: ...
 
 @disjoint_base
@@ -105,6 +106,25 @@ class MemoryPool:
     def trim(self, keep: int) -> list[Allocation]: ...
     def find(self, address: int, size: int) -> View | None: ...
 
+@final
+class Lender:
+    """Shares a pool's memory with other libraries, and theirs with us."""
+
+    def __init__(self, pool: MemoryPool) -> None: ...
+    def expose(self, memory: Memory) -> None:
+        """From now on it stays where it is. A command or a buffer must have it."""
+
+    def borrow(self, allocation: Allocation) -> Memory: ...
+    def lend(self, memory: Memory) -> object:
+        """Keeps exposed memory from reuse until `take_back`, and in use while the result lives."""
+
+    def take_back(self, memory: Memory) -> None: ...
+    def view(self, buffer: type[_V], engine: object, memory: Memory) -> _V:
+        """Of exposed memory, as bytes. It may have been dropped."""
+
+    def is_busy(self, view: View) -> bool: ...
+    def fault_in(self, view: View) -> Any: ...
+
 # Operations. Making one needs no lock.
 
 @final
@@ -147,7 +167,8 @@ class Packer:
         variables: Memory | None,
         rules: Sequence[tuple[Any, ...]],
         values_size: int,
-        rounds_up: bool,
+        backend: object,
+        trailing: type | None,
     ) -> Self: ...
     def pack(self, size: Any, local: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Op: ...
 
@@ -228,6 +249,7 @@ class Order:
     running: int
     ready: int
     failed: set[StreamState]
+    raised: list[Command]
     def add_fence(self, stream: StreamState, of_device: bool = False) -> Command: ...
     def add_marker(
         self, stream: StreamState, deps: list[Command], turn: Turn | None = None
@@ -361,5 +383,6 @@ class Core(Scheduler):
     def mend_refusal(self, fail: Callable[[int, Command, Op], object]) -> None: ...
     def should_poll(self) -> bool: ...
     def hold_completions(self, on: bool) -> None: ...
+    def watch_brief_work(self) -> None: ...
     def stop_polling(self) -> None: ...
     def stop(self, keeps_reads: bool) -> None: ...

@@ -291,6 +291,16 @@ cdef class Core(Scheduler):
         finally:
             guard.release()
 
+    def watch_brief_work(self):
+        """For a thread that has just let a lone request's last commands go. Seeing them end here
+        saves waking the keeper on the way to the loop."""
+        cdef double seconds = 0
+        cdef Batch batch
+        for batch in self.window.batches:
+            seconds += batch.submission.seconds
+        if 0 < self.ledger.count <= FEW and seconds < self.spin_seconds and self.max_queued >= 0:
+            self.watch(<Command>self.ledger.last)
+
     cdef bint is_lone(self, Turn turn) except -1:
         cdef PyObject* command = self.ledger.first
         cdef double seconds = 0

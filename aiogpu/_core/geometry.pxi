@@ -2,6 +2,10 @@
 
 cdef int64_t HUGE = <int64_t>1 << 62  # stands for any larger size
 
+cdef enum:
+    WARP = 32
+    USUAL_GROUP = 256
+
 cdef struct Shape:
     int64_t size[3]
     int64_t local[3]
@@ -15,6 +19,7 @@ cdef struct Bounds:
     int64_t max_local_items
     int64_t max_groups[3]
     bint rounds_up  # to whole groups
+    bint picks_local  # where neither the source nor the call gives one
 
 
 cdef inline int read_sizes(object given, int64_t* sizes) noexcept:
@@ -47,12 +52,47 @@ cdef inline int64_t product(int64_t* sizes) noexcept:
     return times(times(sizes[0], sizes[1]), sizes[2])
 
 
+cdef int64_t divisor(int64_t size, int64_t most) noexcept:
+    """The largest of whole warps if there is one, and else the largest."""
+    cdef int64_t each = most // WARP * WARP
+    if size <= most:
+        return max(size, 1)
+    while each and size % each:
+        each -= WARP
+    each = each or most
+    while size % each:
+        each -= 1
+    return each
+
+
+cdef void pick_local(int64_t* size, Bounds* bounds, int64_t* local) noexcept:
+    """A group that divides the size, so that no work-item lies outside it."""
+    cdef int64_t most = min(<int64_t>USUAL_GROUP, bounds.max_local_items)
+    cdef int index
+    while True:
+        # A row of one warp comes first, so that the other dimensions get a share.
+        local[0] = 1 if size[1] == size[2] == 1 else divisor(size[0], min(<int64_t>WARP, most))
+        local[1] = local[2] = 1
+        for index in (1, 2, 0):
+            local[index] = 1
+            local[index] = divisor(
+                size[index], min(most // product(local), bounds.max_local[index])
+            )
+        if product(local) >= WARP or most >= bounds.max_local_items:
+            return
+        most = bounds.max_local_items
+
+
 cdef str fit(Shape* shape, Bounds* bounds, Step* step, int64_t* groups):
     """Sets the step's sizes and the least number of groups, or names what is wrong."""
     cdef int64_t* local = &shape.local[0] if shape.local_dimensions else &bounds.fixed[0]
     cdef bint is_set = shape.local_dimensions or bounds.fixed[0]
+    cdef int64_t[3] picked
     cdef int64_t each
     cdef int index
+    if not is_set and bounds.picks_local and not shape.counts_groups:
+        local, is_set = &picked[0], True
+        pick_local(shape.size, bounds, local)
     for index in range(3 if shape.local_dimensions else 0):
         if bounds.fixed[0]:
             if local[index] != bounds.fixed[index]:

@@ -154,6 +154,8 @@ cdef int track(Command command) except -1:
             memory = memory_of(access)
             if memory.predecessor is not None:
                 follow_predecessor(command, memory)
+            if op.sort == BUFFER_FENCE:
+                follow_readers(command, memory, access.start, access.end)
             if memory.writer is not command:
                 follow(command, memory.writer)
                 readers_of(memory, access).read(command, memory, access.start, access.end)
@@ -216,6 +218,31 @@ cdef int follow_all(Command command, Memory memory) except -1:
         found = memory.part_readers.find(0, INT64_MAX)
         for index in range(found.ranges.count):
             follow_each(command, &(<Readers>found.at(index).value).commands)
+    return 0
+
+
+cdef int follow_readers(Command fence, Memory memory, int64_t start, int64_t end) except -1:
+    """Unlike a write, a fence doesn't make later readers wait for these."""
+    cdef Found found
+    cdef int index
+    if memory.readers is not None:
+        follow_latest(fence, &memory.readers.commands)
+    if memory.part_readers is not None:
+        found = memory.part_readers.find(start, end)
+        for index in range(found.ranges.count):
+            follow_latest(fence, &(<Readers>found.at(index).value).commands)
+    return 0
+
+
+cdef int follow_latest(Command fence, Refs* readers) except -1:
+    """Back to the last fence among them, which follows the rest."""
+    cdef Command reader
+    cdef int index
+    for index in reversed(range(readers.count)):
+        reader = command_at(readers, index)
+        follow(fence, reader)
+        if reader.op is not None and reader.op.sort == BUFFER_FENCE:
+            break
     return 0
 
 

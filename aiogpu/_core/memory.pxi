@@ -18,6 +18,7 @@ cdef class Block:
     cdef int64_t offset, capacity
     cdef int64_t size  # of its latest buffer
     cdef bint host
+    cdef bint borrowed  # from another library, and so in no pool
     cdef int owners  # memories, of which all but the latest only wait for their work to end
     cdef bint returning  # the latest has been dropped too
     cdef int index  # among the free ones
@@ -48,7 +49,10 @@ cdef class Memory:
     cdef readonly int64_t size
     cdef readonly Block block
     cdef readonly int users  # accesses of unfinished commands
+    cdef int leases
+    cdef int loans  # to other libraries, whose work we can't see
     cdef bint dropped
+    cdef readonly bint exposed  # another library has been told where it lies
     cdef bint unused  # no driver may have been told where it lies, so it can still move
     cdef bint fixed  # a graph's command buffer may have its address
     cdef Memory predecessor  # the last to have its block, whose work may be unfinished
@@ -68,6 +72,7 @@ cdef class Memory:
     cdef Ranges blank  # nothing has written these, or is queued to
     cdef Ranges abandoned  # only withdrawn work was to
     cdef Ranges faults  # failed work was to, each with its failure
+    cdef object __weakref__
 
     def __cinit__(self):
         self.place.owner = <PyObject*>self

@@ -1,9 +1,9 @@
 # Operations: what a command does, in the form that the player takes.
 
 cdef enum:
-    LAUNCH, GRAPH, FILL, COPY, UPLOAD, DOWNLOAD
+    LAUNCH, GRAPH, FILL, COPY, UPLOAD, DOWNLOAD, FOREIGN, BUFFER_FENCE
 
-cdef tuple KINDS = ("launch", "graph", "fill", "copy", "upload", "download")
+cdef tuple KINDS = ("launch", "graph", "fill", "copy", "upload", "download", "foreign", "fence")
 cdef tuple NAMES = ("launch", "graph", "fill", "copy", "write", "read")
 
 cdef enum:  # the usual ways to use a buffer
@@ -174,7 +174,7 @@ cdef inline int leave_memory(Op op, bint has_run, Refs* freed, Refs* litter) exc
                     push(litter, memory.readers)
                     memory.readers = None
                 memory.forget()
-                if memory.dropped:
+                if memory.dropped and not memory.loans:
                     memory.unlist()
                     push(freed, memory)
     return 0

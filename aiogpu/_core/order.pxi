@@ -6,8 +6,8 @@
 # 3. The exception is a *held* command: one that waits for a build or a gate, or for a command that
 #    is held. It joins its line when the last hold is lifted, which is after its dependencies have.
 # 4. What a command depends on inherits its priority.
-# 5. A *host* command (a large transfer, the marker of `after`) never joins a line. It holds its
-#    dependants until its owner ends it.
+# 5. A *host* command (a large transfer, a foreign call, the marker of `after`) never joins a line.
+#    It holds its dependants until its owner ends it.
 # 6. A failing command keeps its place and runs as nothing. When its turn comes it spoils what it
 #    was to write, and so fails whatever reads that later.
 # 7. A pending command without dependants can be withdrawn, as if it had never been queued.
@@ -37,11 +37,12 @@ cdef class Order:
     cdef bint notifying
     cdef dict callbacks  # by command, and not in it, so that the collector sees them
     cdef readonly set failed  # streams with new failures, for the owner to take
+    cdef readonly list raised  # foreign calls that have inherited a priority, likewise
 
     def __cinit__(self, *args, **named):
         self.ledger, self.joins = Ledger(), CommandList()
         self.lines, self.priorities, self.callbacks, self.failed = {}, [], {}, set()
-        self.lowest = INT64_MAX
+        self.lowest, self.raised = INT64_MAX, []
         self.books = Books.__new__(Books)
         self.books.ledger, self.books.joins = self.ledger, self.joins
 
@@ -321,6 +322,8 @@ cdef class Order:
             command.priority = urgent.priority
             if type(command.line) is CommandList:
                 push(&moved.ranges, command)
+            elif command.op is not None and command.op.sort == FOREIGN:
+                self.raised.append(command)
         sort_by_seq(&moved.ranges)
         for index in range(moved.ranges.count):
             self.leave_line(command_at(&moved.ranges, index))

@@ -79,6 +79,7 @@ cdef struct Series:  # the steps of a graph
     int count
     bint native  # to be replayed from a command buffer of the driver's
     bint insists  # and to fail if the driver can't
+    bint played  # at least once
     void* recorded  # that command buffer, once the player has made it
     Series* previous  # among those that have one
     Series* next
@@ -89,6 +90,7 @@ cdef struct Submission:
     int count
     int queue
     int weight
+    int64_t priority
     double seconds  # how long it is expected to take
     double* times  # if it is to be timed: room for the start and end of each entry
     Submission** needs  # on other queues, which must have ended first
@@ -196,3 +198,8 @@ cdef inline int64_t size_of(Access* access) noexcept nogil:
 cdef inline bint fills_allocation(Access* access) noexcept nogil:
     """Whether no other buffer, and no other part of this one, lies in its allocation."""
     return access.flags & ENTIRE and access.place.capacity == access.place.storage.size
+
+
+cdef inline void load(void* slot, size_t address) noexcept:
+    """Puts a driver's function in a player's table."""
+    (<size_t*>slot)[0] = address

@@ -129,7 +129,7 @@ cdef class MemoryPool:
         if kind is None or not kind.free.count:
             return None
         memory, lease, block = Memory.__new__(Memory), Lease.__new__(Lease), pop(&kind.free)
-        memory.size = size
+        memory.size, memory.leases = size, 1
         memory.unused = memory.untouched = not self.host
         memory.lie_in(block)
         lease.memory, lease.pool = memory, self
@@ -152,17 +152,21 @@ cdef class MemoryPool:
         self.noted = 0
         while self.notes.count:
             memory = pop(&self.notes)
+            memory.leases -= 1
+            if memory.leases:
+                continue
             memory.dropped = memory.block.returning = True
             memory.block.latest = NULL
             self.returning += memory.size
-            if not memory.users:
+            if not (memory.users or memory.loans):
                 self.free(memory)
-            elif not self.host:
+            elif not (self.host or memory.exposed):
                 memory.enlist(self.classes[memory.place.capacity])
         return 0
 
     cdef int free(self, Memory memory) except -1:
         memory.faults = memory.abandoned = memory.blank = None
+        memory.exposed = False
         return self.leave(memory.block)
 
     cdef int leave(self, Block block) except -1:

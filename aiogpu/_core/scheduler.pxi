@@ -52,9 +52,9 @@ cdef class Scheduler(Withdrawals):
             return None
         self.batch_count += 1
         batch = Batch.__new__(Batch)
-        batch.number, batch.priority = self.batch_count, command.priority
+        batch.number = self.batch_count
         submission = &batch.submission
-        submission.queue = queue
+        submission.queue, submission.priority = queue, command.priority
         while line.first and submission.weight < weight and submission.seconds < seconds:
             if not self.place(<Command>line.first, batch, weight):
                 break

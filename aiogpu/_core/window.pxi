@@ -30,7 +30,6 @@ cdef class Batch:
     cdef Refs ops  # of each of those, what it runs here; None for nothing
     cdef Refs needs  # batches
     cdef int64_t number
-    cdef int64_t priority
     cdef int64_t needed_by  # the number of the last batch to have it among its needs
     cdef int64_t load  # nanoseconds of long work that it does or waits for
     cdef double posted
@@ -130,9 +129,9 @@ cdef class Window:
             if batch.submission.queue >= WORK_QUEUES:
                 continue
             # Urgent work doesn't wait for a window that lesser work has filled.
-            urgent |= batch.priority < priority
+            urgent |= batch.submission.priority < priority
             # Queues share the device, which matters only if something urgent may come.
-            if batch.priority >= priority and (
+            if batch.submission.priority >= priority and (
                 batch.submission.queue == queue or self.budget == URGENT
             ):
                 seconds[0] -= batch.submission.seconds
@@ -165,7 +164,7 @@ cdef class Window:
         cdef double factor, expected = 0, unknown = 0
         cdef Cost cost
         cdef int index
-        if batch.priority:
+        if batch.submission.priority:
             self.expect_priorities(now)
         elif self.budget == URGENT and now > self.urgent_until:
             self.budget = RELAXED

@@ -94,7 +94,3 @@ cdef load_functions(Functions* cl, look_up, bint command_buffers):
     load(&cl.clFinalizeCommandBufferKHR, look_up("clFinalizeCommandBufferKHR", 1))
     load(&cl.clEnqueueCommandBufferKHR, look_up("clEnqueueCommandBufferKHR", 6))
     load(&cl.clReleaseCommandBufferKHR, look_up("clReleaseCommandBufferKHR", 1))
-
-
-cdef void load(void* slot, size_t address) noexcept:
-    (<size_t*>slot)[0] = address

@@ -34,3 +34,5 @@ class OpenCLPlayer(Player):
         """Those that were made, at first use. For when the thread has left."""
 
     def release_sub_buffers(self, allocation: Allocation) -> None: ...
+    def keep_sub_buffer(self, allocation: Allocation, offset: int, size: int) -> tuple[int, int]:
+        """The status and the handle of one that goes with its allocation. For any thread."""

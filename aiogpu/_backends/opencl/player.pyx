@@ -1,5 +1,11 @@
 """Plays batches into in-order OpenCL queues: one event and one flush for each."""
 
+from cpython.pythread cimport (
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_release_lock,
+    PyThread_type_lock,
+)
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 
@@ -22,6 +28,7 @@ from aiogpu._core.player cimport (
     Storage,
     Submission,
     fills_allocation,
+    load,
     offset_of,
     size_of,
 )
@@ -110,6 +117,14 @@ cdef class OpenCLPlayer(Player):
     def release_sub_buffers(self, Allocation allocation not None):
         with nogil:
             release_kept(&self.cl, &allocation.storage)
+
+    def keep_sub_buffer(self, Allocation allocation not None, int64_t offset, int64_t size):
+        """The status and the handle of one that goes with its allocation. For any thread."""
+        cdef int status = 0
+        cdef Handle handle
+        with nogil:
+            handle = kept_sub_buffer(&self.cl, &allocation.storage, offset, size, &status)
+        return status, <size_t>handle
 
     cdef int submit(self, Submission* submission) noexcept nogil:
         cdef int status = 0, last = submission.count - 1

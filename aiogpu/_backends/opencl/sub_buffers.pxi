@@ -15,6 +15,8 @@ cdef struct Kept:  # an allocation's, until it is freed
     SubBuffer* table  # open addressing, at most half full
     int slots
 
+cdef PyThread_type_lock keeping = PyThread_allocate_lock()  # foreign calls add to the tables too
+
 
 cdef bint add(Handles* handles, Handle handle) noexcept nogil:
     cdef Handle* grown
@@ -46,6 +48,15 @@ cdef Handle sub_buffer(
 
 
 cdef Handle kept_sub_buffer(
+    Functions* cl, Storage* storage, int64_t offset, int64_t size, int* status
+) noexcept nogil:
+    PyThread_acquire_lock(keeping, 1)
+    cdef Handle handle = find_or_make(cl, storage, offset, size, status)
+    PyThread_release_lock(keeping)
+    return handle
+
+
+cdef Handle find_or_make(
     Functions* cl, Storage* storage, int64_t offset, int64_t size, int* status
 ) noexcept nogil:
     cdef Kept* kept

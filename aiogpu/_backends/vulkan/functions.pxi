@@ -188,7 +188,3 @@ cdef load_functions(Functions* vk, look_up, bint pushes):
     load(&vk.vkCmdWriteTimestamp, look_up("vkCmdWriteTimestamp", 4))
     if pushes:
         load(&vk.vkCmdPushDescriptorSetKHR, look_up("vkCmdPushDescriptorSetKHR", 6))
-
-
-cdef void load(void* slot, size_t address) noexcept:
-    (<size_t*>slot)[0] = address

@@ -23,6 +23,7 @@ from aiogpu._core.player cimport (
     Series,
     Step,
     Submission,
+    load,
     offset_of,
     size_of,
 )

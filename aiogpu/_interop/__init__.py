@@ -1,0 +1,1 @@
+"""Other libraries on the same memory: foreign calls, adopted arrays and DLPack."""
