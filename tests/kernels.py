@@ -69,6 +69,11 @@ def entry(backend, name):
     return "main" if backend == "vulkan" else name
 
 
+def device_function(backend, text):
+    """`text` declares or defines a function for kernels to call."""
+    return f"__device__ {text}" if backend == "cuda" else text
+
+
 def unbuilt(gpu, name, **options):
     """The kernel, whose build has only just been started."""
     program = gpu.build(source(gpu.backend, name), **options)

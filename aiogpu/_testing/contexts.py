@@ -1,7 +1,8 @@
 """Hands the context of a closed device to the next one that is opened.
 
 A GPU's driver is slow to make a context, and makes one at a time for all processes. The device
-itself, with its queues, memory, kernels and threads, is still new.
+itself, with its queues, memory, kernels and threads, is still new. CUDA's devices share the
+card's primary context, which lasts for as long as one retain of it does.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _MOST = 2  # idle contexts for each device, as each holds some of its memory
 
 @contextlib.contextmanager
 def kept_contexts() -> Iterator[None]:
-    """Acts on the devices that are opened inside the block. No two share a context at a time."""
+    """Acts on the devices that are opened inside the block. It makes no two share a context."""
     with contextlib.closing(_Keeper()) as keeper, wrapped(keeper.wrap, player=False):
         yield
 
@@ -29,6 +30,7 @@ class _Keeper:
         self._lock = threading.Lock()
         self._devices: dict[int, int] = {}  # of the contexts in use
         self._idle: dict[int, list[tuple[Any, Callable[[], object]]]] = defaultdict(list)
+        self._primaries: dict[int, Callable[[], object]] = {}  # the release put off, by card
 
     def close(self) -> None:
         with self._lock:
@@ -36,6 +38,8 @@ class _Keeper:
             for idle in self._idle.values():
                 while idle:
                     idle.pop()[1]()
+            while self._primaries:
+                self._primaries.popitem()[1]()
 
     def wrap(self, name: str, function: Function) -> Function:
         if name == "clCreateContext":
@@ -44,6 +48,8 @@ class _Keeper:
             return partial(self._create_device, function)
         if name in ("clReleaseContext", "vkDestroyDevice"):
             return partial(self._release, function)
+        if name == "cuDevicePrimaryCtxRelease":
+            return partial(self._release_primary, function)
         return function
 
     def _create_context(self, create: Function, *arguments: Any) -> Any:
@@ -74,3 +80,10 @@ class _Keeper:
                 idle.append((context, partial(release, context, *rest)))
                 return 0
         return release(context, *rest)
+
+    def _release_primary(self, release: Function, card: Any) -> Any:
+        with self._lock:
+            if not self._closed and int(card) not in self._primaries:
+                self._primaries[int(card)] = partial(release, card)
+                return 0
+        return release(card)

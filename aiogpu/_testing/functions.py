@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +15,10 @@ def wrapped(wrap: Callable[[str, Function], Function], player: bool = True) -> I
     """Devices that are opened inside the block call `wrap(name, function)` for `function`.
 
     Their `player` does so too, through a table of callbacks, whose arguments are all ints.
+    CUDA's bindings give a tuple that begins with the status, and a wrapper may give that alone.
     """
     # Not at the top, as that would load a driver for everything that imports this package.
+    from aiogpu._backends.cuda import api as cuda
     from aiogpu._backends.opencl import api as opencl
     from aiogpu._backends.vulkan import api as vulkan
     from aiogpu._backends.vulkan import context
@@ -32,7 +35,10 @@ def wrapped(wrap: Callable[[str, Function], Function], player: bool = True) -> I
 
         def finding(self: Any, name: str) -> Function:
             function: Function = find(self, name)
-            return wrap(name, function) if claim in vars(self) else function
+            if claim not in vars(self):
+                return function
+            function = wrap(name, function)
+            return partial(_in_a_tuple, function) if table is cuda.Functions else function
 
         def locating(self: Any, name: str, count: int) -> int:
             address: int = locate(self, name, count)
@@ -49,19 +55,24 @@ def wrapped(wrap: Callable[[str, Function], Function], player: bool = True) -> I
         yield patch.object(table, "_resolve", finding)
 
     with contextlib.ExitStack() as stack:
-        for table in (opencl.Functions, vulkan.Functions):
+        for table in (opencl.Functions, vulkan.Functions, cuda.Functions):
             for change in intercept(table):
                 stack.enter_context(change)
         stack.enter_context(patch.object(context, "lib", _Loader(vars(context)["lib"], wrap)))
         yield
 
 
+def _in_a_tuple(function: Function, *arguments: Any) -> tuple[Any, ...]:
+    answer = function(*arguments)
+    return answer if isinstance(answer, tuple) else (answer or 0,)
+
+
 def number(handle: Any) -> int:
     """A driver's handle, whichever binding it came through."""
     if isinstance(handle, ctypes.c_void_p):
         return handle.value or 0
-    if isinstance(handle, int):
-        return handle
+    if isinstance(handle, int) or type(handle).__module__.startswith("cuda."):
+        return int(handle)
     from aiogpu._backends.vulkan import api as vulkan
 
     return vulkan.number(handle)

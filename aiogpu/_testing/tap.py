@@ -4,6 +4,7 @@ The device itself never misbehaves, so all of this is safe on a shared GPU.
 """
 
 import contextlib
+import ctypes
 import gc
 import re
 import threading
@@ -13,14 +14,20 @@ from typing import Any, Self
 
 from aiogpu._testing.functions import Function, number, target_of, wrapped
 
-_STATUS = {"refused": {"cl": -6, "vk": -1}, "lost": {"cl": -9999, "vk": -4}}
-_FULL = {"clCreateBuffer": -4, "vkAllocateMemory": -2}
+_STATUS = {"refused": {"cl": -6, "vk": -1, "cu": 2}, "lost": {"cl": -9999, "vk": -4, "cu": 700}}
+_FULL = {
+    "clCreateBuffer": -4,
+    "vkAllocateMemory": -2,
+    "cuMemAllocFromPoolAsync": 2,
+    "cuMemHostAlloc": 2,
+}
 _NEVER_FAILS = re.compile(
     "clRelease|clEnqueueUnmap|clGetExtensionFunction|vkCmd|vkDestroy|vkFree|vkUpdate"
-    "|vkGetDeviceQueue|vkGetBufferMemoryRequirements"
+    "|vkGetDeviceQueue|vkGetBufferMemoryRequirements|cu.*(?:Destroy|Free|Release|Unload)"
 )
 _REPORTS_LOSS = re.compile(
-    "cl|vkCreateDevice|vkQueueSubmit|vkGetFenceStatus|vkWaitForFences|vkDeviceWaitIdle|vkGetQuery"
+    "cl|cu|vkCreateDevice|vkQueueSubmit|vkGetFenceStatus|vkWaitForFences|vkDeviceWaitIdle"
+    "|vkGetQuery"
 )
 _MAKES = re.compile("(?:clCreate|vkCreate|vkAllocate(?=Memory))(.*)")
 _FREES = re.compile("(?:clRelease|vkDestroy|vkFree(?=Memory))(.*)")
@@ -30,18 +37,32 @@ _KINDS = {
     "ProgramWithBinary": "Program",
     "ComputePipelines": "Pipeline",
 }
+# CUDA's names follow no rule. By kind: the function that makes one, and the one that frees it.
+_CUDA_KINDS = {
+    "Context": ("cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease"),
+    "Stream": ("cuStreamCreateWithPriority", "cuStreamDestroy"),
+    "Event": ("cuEventCreate", "cuEventDestroy"),
+    "MemoryPool": ("cuMemPoolCreate", "cuMemPoolDestroy"),
+    "Memory": ("cuMemAllocFromPoolAsync", "cuMemFreeAsync"),
+    "HostMemory": ("cuMemHostAlloc", "cuMemFreeHost"),
+    "Module": ("cuModuleLoadData", "cuModuleUnload"),
+    "Graph": ("cuGraphCreate", "cuGraphDestroy"),
+    "GraphExec": ("cuGraphInstantiateWithFlags", "cuGraphExecDestroy"),
+}
+_CUDA_MAKES = {makes: kind for kind, (makes, _) in _CUDA_KINDS.items()}
+_CUDA_FREES = {frees: kind for kind, (_, frees) in _CUDA_KINDS.items()}
 
 
 class Calls:
     """The drivers' functions, by what the runtime uses them for."""
 
     ALLOCATE = tuple(_FULL)
-    LAUNCH = ("clEnqueueNDRangeKernel", "vkQueueSubmit")
-    FLUSH = ("clFlush", "vkQueueSubmit")
-    POLL = ("clGetEventInfo", "vkGetFenceStatus")
-    WAIT = ("clWaitForEvents", "vkWaitForFences")
-    IDLE = ("clFinish", "vkDeviceWaitIdle")
-    CLOSE = ("clReleaseContext", "vkDestroyDevice")
+    LAUNCH = ("clEnqueueNDRangeKernel", "vkQueueSubmit", "cuLaunchKernel")
+    FLUSH = ("clFlush", "vkQueueSubmit", "cuEventRecord")
+    POLL = ("clGetEventInfo", "vkGetFenceStatus", "cuEventQuery")
+    WAIT = ("clWaitForEvents", "vkWaitForFences", "cuEventSynchronize")
+    IDLE = ("clFinish", "vkDeviceWaitIdle", "cuStreamSynchronize")
+    CLOSE = ("clReleaseContext", "vkDestroyDevice", "cuDevicePrimaryCtxRelease")
     # When one of these fails, there is no telling any more what the device has finished.
     FATAL = (
         *POLL,
@@ -50,6 +71,7 @@ class Calls:
         "clFlush",
         "clEnqueueMarkerWithWaitList",
         "clEnqueueBarrierWithWaitList",
+        "cuEventRecord",
     )
 
 
@@ -66,6 +88,7 @@ class Tap:
         self._running.set()
         self._work_queues: set[int] = set()
         self._sizes: dict[int, int] = {}
+        self._stream_priorities: dict[int, int] = {}
         self._installed = contextlib.ExitStack()
         self.live: Counter[str] = Counter()  # driver objects, by kind
         self.room: int | None = None  # the bytes that may be allocated in all
@@ -84,6 +107,7 @@ class Tap:
     def reset(self) -> None:
         """Forgets the calls and the fault."""
         self.calls: Counter[str] = Counter()
+        self.priorities: list[int] = []  # of each CUDA launch's stream; the lower, the more urgent
         self.fired = self._lost = False
         self._fault: tuple[tuple[str, ...], int | None, str] | None = None
 
@@ -137,15 +161,18 @@ class Tap:
         if threading.current_thread() is threading.main_thread():
             self.on_loop.add(name)
         if status:
-            if how == "lost" and name in Calls.IDLE:
-                function(*arguments)  # a lost device does come to rest
+            # A lost device does come to rest. And with no context, nothing could really be freed.
+            if (how == "lost" and name in Calls.IDLE) or name == "cuCtxSetCurrent":
+                function(*arguments)
             return _refuse(name, arguments, status)
         if name in self.skipped:
             return None
-        if name == "clFlush":
-            self._work_queues.add(number(arguments[0]))
+        if name in ("clFlush", "cuEventRecord"):
+            self._work_queues.add(number(arguments[name == "cuEventRecord"]))
         if not self._running.is_set() and (answer := self._stalled(name, arguments)) is not None:
             return answer
+        if name.startswith("cu"):
+            return self._call_cuda(name, function, arguments)
         if freed := _FREES.match(name):
             # Before the call, since another thread may be given the same handle right after it.
             with self._lock:
@@ -157,6 +184,29 @@ class Tap:
                 self.live[_KINDS.get(freed[1], freed[1])] -= 1
             else:
                 self._note_made(name, arguments, result)
+        return result
+
+    def _call_cuda(self, name: str, function: Function, arguments: Any) -> Any:
+        with self._lock:  # before the call, as above
+            if name in ("cuMemFreeAsync", "cuMemFreeHost"):
+                self._sizes.pop(int(arguments[0]), None)
+            elif name == "cuStreamDestroy":
+                self._work_queues.discard(int(arguments[0]))
+        result = function(*arguments)
+        is_player = not isinstance(result, tuple)
+        with self._lock:
+            if name in _CUDA_FREES:
+                self.live[_CUDA_FREES[name]] -= 1
+            elif not (result if is_player else result[0]):
+                if name in _CUDA_MAKES:
+                    self.live[_CUDA_MAKES[name]] += 1
+                if name in _FULL:
+                    self._sizes[int(result[1])] = _size(name, arguments)
+                elif name == "cuStreamCreateWithPriority" and is_player:
+                    stream = number(ctypes.c_void_p.from_address(arguments[0]))
+                    self._stream_priorities[stream] = ctypes.c_int32(arguments[2]).value
+                elif name == "cuLaunchKernel":
+                    self.priorities.append(self._stream_priorities.get(arguments[8], 0))
         return result
 
     def _verdict(self, name: str) -> str | None:
@@ -178,8 +228,10 @@ class Tap:
             return 0
         if name == "vkGetFenceStatus":
             return 1  # VK_NOT_READY
-        if name == "vkDeviceWaitIdle" or (
-            name == "clFinish" and number(arguments[0]) in self._work_queues
+        if name == "cuEventQuery":
+            return 600  # CUDA_ERROR_NOT_READY
+        if name in ("vkDeviceWaitIdle", "cuEventSynchronize") or (
+            name in Calls.IDLE and number(arguments[0]) in self._work_queues
         ):
             self._running.wait()
         return None
@@ -210,4 +262,6 @@ def _refuse(name: str, arguments: Any, status: int) -> int | None:
 
 
 def _size(name: str, arguments: Any) -> int:
+    if name.startswith("cu"):
+        return int(arguments[0])
     return int(arguments[2] if name == "clCreateBuffer" else arguments[1].allocationSize)

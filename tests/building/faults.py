@@ -35,6 +35,8 @@ def store(backend, value, *, argument="x", head=""):
     """A program with one kernel, which stores `value` in its buffer of ints."""
     if backend == "opencl":
         return f"{head}\nkernel void store(global int *{argument}) {{ {argument}[0] = {value}; }}\n"
+    if backend == "cuda":
+        return f"{head}\n__global__ void store(int *{argument}) {{ {argument}[0] = {value}; }}\n"
     return (
         f"#version 450\n{head}\nlayout(local_size_x = 1) in;\n"
         f"layout(binding = 0) buffer Out {{ int {argument}[]; }};\n"
@@ -46,6 +48,8 @@ def several(backend, values, *, head=""):
     """A program with a kernel for each name, which stores its value."""
     if backend == "opencl":
         kernel = "kernel void {}(global int *x) {{ x[0] = {}; }}\n"
+    elif backend == "cuda":
+        kernel = "__global__ void {}(int *x) {{ x[0] = {}; }}\n"
     else:
         kernel = (
             '[shader("compute")] [numthreads(1, 1, 1)] '
@@ -57,7 +61,7 @@ def several(backend, values, *, head=""):
 async def stored(gpu, program, name=None):
     """What the kernel of `store`, or one of `several`, stores."""
     out = await gpu.zeros(1, "i4")
-    await program[name or ("store" if gpu.backend == "opencl" else "main")](1, out)
+    await program[name or ("main" if gpu.backend == "vulkan" else "store")](1, out)
     return (await out.read())[0]
 
 

@@ -51,6 +51,10 @@ def main():
             wrap(Compiler, "build", lambda _, source, options: source)
             wrap(Compiler, "compile", lambda _, source, options: source)
             wrap(Compiler, "binary", lambda self, program, _: late(self.kernel_names(program)))
+        elif target.backend == "cuda":
+            from aiogpu._building.cuda_tasks import CudaTasks
+
+            wrap(CudaTasks, "_build", lambda _, bundle, options: bundle.main.text)
         else:
             from aiogpu._backends.vulkan import pipelines
             from aiogpu._building import shaders

@@ -51,7 +51,7 @@ def failing(gpu, y):
 
 
 def has_command_buffers(gpu):
-    return gpu.backend == "vulkan" or "cl_khr_command_buffer" in gpu.info.features
+    return gpu.backend != "opencl" or "cl_khr_command_buffer" in gpu.info.features
 
 
 class GatedStreams:

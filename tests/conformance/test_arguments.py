@@ -1,4 +1,4 @@
-"""Checking and converting the arguments that both backends have."""
+"""Checking and converting the arguments that every backend has."""
 
 import numpy as np
 import pytest
@@ -39,8 +39,9 @@ async def test_integers_must_fit(gpu):
     for value in (2.5, 2.0, np.float32(2), 2**31, 2**40, 10**5000, np.uint32(2**31), "1", None):
         assert "'value' expects int" in refusal(add, y, value, 4)
     assert "float 2.5" in refusal(add, y, 2.5, 4)
+    uint = "unsigned int" if gpu.backend == "cuda" else "uint"
     for n in (-1, 2**32, np.int32(-1)):
-        assert "'n' expects uint" in refusal(add, y, 1, n)
+        assert f"'n' expects {uint}" in refusal(add, y, 1, n)
     assert await holds(y, 1)
 
 
@@ -87,6 +88,7 @@ async def test_an_argument_may_be_called_size_or_self(gpu):
             layout(binding = 0) buffer Y { int y[]; };
             layout(push_constant) uniform P { int size; int self; };
             void main() { y[0] = size - self; }""",
+        "cuda": "__global__ void k(int *y, int size, int self) { y[0] = size - self; }",
     }
     (kernel,) = (await gpu.build(source[gpu.backend])).kernels.values()
     y = await gpu.zeros(1, "i4")

@@ -16,6 +16,7 @@ several_kernels = pytest.mark.parametrize(
     [
         pytest.param(selector, id=name, marks=[pytest.mark.needs("slangpy")] * (name == "vulkan"))
         for name, selector in SELECTORS.items()
+        if name != "cuda"  # where a program is one part
     ],
 )
 
@@ -88,6 +89,16 @@ async def test_the_part_that_is_wanted_passes_the_others(gpu, gate):
     for _ in range(4):
         (await reached(gate)).release()
     await program
+
+
+@pytest.mark.parametrize("split", [None, True])
+async def test_a_cuda_program_is_one_part_whichever_kernel_is_wanted(cuda_gpu, values, split):
+    with _testing.build_requests() as requests:
+        program = cuda_gpu.build(several("cuda", values), split=split)
+        assert await stored(cuda_gpu, program, "last") == values["last"]
+        assert set(program.kernels) == set(values)
+        await program
+    assert requests == ["build"]
 
 
 @pytest.mark.parametrize("form", ["one macro", "header", "unreadable", "linked"])

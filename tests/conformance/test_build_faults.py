@@ -21,16 +21,18 @@ from tests.building.faults import (
     stored,
 )
 from tests.conftest import SELECTORS
+from tests.kernels import entry
 
 # Builds are slow and know no event loop, so one loop will do.
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-# For Vulkan, a source with several kernels is in Slang.
+# For Vulkan, a source with several kernels is in Slang. A CUDA program is always one part.
 several_kernels = pytest.mark.parametrize(
     "selector",
     [
         pytest.param(selector, id=name, marks=[pytest.mark.needs("slangpy")] * (name == "vulkan"))
         for name, selector in SELECTORS.items()
+        if name != "cuda"
     ],
 )
 
@@ -90,7 +92,7 @@ async def test_launches_go_on_during_a_build_and_wait_for_their_own(gpu, gate):
     program = await gpu.build(store(gpu.backend, ready))
     building = gpu.build(gated(gpu, slow))
     out = await gpu.zeros(1, "i4")
-    launch = building["store" if gpu.backend == "opencl" else "main"](1, out)
+    launch = building[entry(gpu.backend, "store")](1, out)
     held = await reached(gate)
     assert await stored(gpu, program) == ready
     assert not launch.done()
@@ -198,6 +200,16 @@ async def test_a_crash_costs_its_kernel_alone(gpu, split):
 async def test_a_crash_fails_a_program_that_must_stay_whole(gpu):
     program = gpu.build(several(gpu.backend, {"fine": fresh(), "fault_crash": 0}), split=False)
     with pytest.raises(aiogpu.BuildError, match="crashed") as caught:
+        await program.fine
+    assert "last words" in caught.value.log
+    with pytest.raises(aiogpu.BuildError, match="crashed"):
+        await program
+
+
+@pytest.mark.parametrize("split", [None, True])
+async def test_a_crash_fails_the_whole_of_a_cuda_program(cuda_gpu, split):
+    program = cuda_gpu.build(several("cuda", {"fine": fresh(), "fault_crash": 0}), split=split)
+    with pytest.raises(aiogpu.BuildError, match=r"crashed \(SIGSEGV\)") as caught:
         await program.fine
     assert "last words" in caught.value.log
     with pytest.raises(aiogpu.BuildError, match="crashed"):

@@ -6,6 +6,7 @@ import pytest
 
 import aiogpu
 from tests.building.faults import fresh, several, store, stored
+from tests.kernels import device_function
 
 # Builds are slow and know no event loop, so one loop will do.
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -48,9 +49,10 @@ async def check_header(gpu, folder, source, kernel=None):
         "ABOVE": f'"../{folder.name}/lib/value.slang"',
         "MODULE": "lib.value",
     }
+    answer = device_function(gpu.backend, "int answer()")
     await check_variants(
         gpu,
-        lambda value: header.write_text(f"int answer() {{ return {value}; }}\n"),
+        lambda value: header.write_text(f"{answer} {{ return {value}; }}\n"),
         lambda: gpu.build(source, include_dirs=[folder], defines=defines),
         kernel,
     )
@@ -73,6 +75,11 @@ async def test_a_nested_header(gpu, tmp_path):
 @pytest.mark.parametrize("head", [*MACROS.values(), PASTED], ids=[*MACROS, "pasted"])
 async def test_a_header_that_a_macro_names(opencl_gpu, tmp_path, head):
     await check_header(opencl_gpu, tmp_path, store("opencl", "answer()", head=head))
+
+
+@pytest.mark.parametrize("head", MACROS.values(), ids=MACROS)
+async def test_a_header_that_a_macro_names_in_cuda(cuda_gpu, tmp_path, head):
+    await check_header(cuda_gpu, tmp_path, store("cuda", "answer()", head=head))
 
 
 @pytest.mark.needs("slangpy")

@@ -8,6 +8,8 @@ import pytest
 
 import aiogpu
 from tests.building.faults import fresh, several, store, stored
+from tests.conformance.core import other_backend
+from tests.kernels import device_function
 
 # Builds are slow and know no event loop, so one loop will do.
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["trio"])]
@@ -20,7 +22,7 @@ SAVED = {
 
 
 def named(folder, gpu, stem):
-    return folder / f"{stem}.{'cl' if gpu.backend == 'opencl' else 'comp'}"
+    return folder / (stem + {"opencl": ".cl", "vulkan": ".comp", "cuda": ".cu"}[gpu.backend])
 
 
 async def error_of(future, kind=aiogpu.BuildError):
@@ -47,9 +49,10 @@ async def test_files_as_people_save_them(gpu, tmp_path, saved):
 
 async def test_headers_in_memory_may_include_each_other(gpu):
     value = fresh()
+    a, b = (device_function(gpu.backend, f"int {name}()") for name in "ab")
     headers = {
-        "lib/a.h": '#ifndef A_H\n#define A_H\n#include "b.h"\nint a() { return b(); }\n#endif\n',
-        "lib/b.h": f'#pragma once\n#include "a.h"\nint b() {{ return {value}; }}\n',
+        "lib/a.h": f'#ifndef A_H\n#define A_H\n#include "b.h"\n{a} {{ return b(); }}\n#endif\n',
+        "lib/b.h": f'#pragma once\n#include "a.h"\n{b} {{ return {value}; }}\n',
     }
     head = '#include "lib/a.h"\n#include <lib/b.h>\n#if 0\n#include "absent.h"\n#endif'
     assert (
@@ -81,7 +84,8 @@ async def test_an_error_is_placed_in_the_users_own_file(gpu, tmp_path):
 
 async def test_an_error_in_a_header_names_the_header(gpu, tmp_path):
     header = tmp_path / "bad.h"
-    header.write_bytes("// é\nint f() { return missing; }\n".encode("utf-16"))
+    function = device_function(gpu.backend, "int f() { return missing; }")
+    header.write_bytes(f"// é\n{function}\n".encode("utf-16"))
     source = store(gpu.backend, "f()", head='#include "bad.h"')
     error = await error_of(gpu.build(source, include_dirs=[tmp_path]))
     assert (error.diagnostics[0].file, error.diagnostics[0].line) == (str(header), 2)
@@ -195,7 +199,7 @@ async def test_the_default_split_of_many_kernels(opencl_gpu):
 
 
 async def test_what_cannot_be_built_says_why(gpu, tmp_path):
-    other = "vulkan" if gpu.backend == "opencl" else "opencl"
+    other = other_backend(gpu)
     wrong = await error_of(gpu.build(store(other, 1)), aiogpu.UnsupportedError)
     assert f'aiogpu.open("{other}")' in str(wrong)
     assert "absent.cl: No such file" in str(await error_of(gpu.build(tmp_path / "absent.cl")))
@@ -212,14 +216,23 @@ async def test_what_opencl_lacks(opencl_gpu):
     assert "SPIR-V" in str(await error_of(program, aiogpu.UnsupportedError))
 
 
+async def test_what_cuda_lacks(cuda_gpu):
+    program = cuda_gpu.build(store("cuda", 1), constants={"N": 1})
+    assert "defines=" in str(await error_of(program, aiogpu.UnsupportedError))
+    for source in (b"\x03\x02\x23\x07" + bytes(16), store("vulkan", 1)):
+        error = await error_of(cuda_gpu.build(source), aiogpu.UnsupportedError)
+        assert 'aiogpu.open("vulkan")' in str(error)
+
+
 def library(gpu, body):
     return ("#version 450\n" if gpu.backend == "vulkan" else "") + body
 
 
 async def test_compile_and_link_chain_without_an_await(gpu):
-    value, headers = fresh(), {"lib.h": "int answer(int n);\n"}
+    answer = device_function(gpu.backend, "int answer(int n)")
+    value, headers = fresh(), {"lib.h": f"{answer};\n"}
     main = gpu.compile(store(gpu.backend, "answer(1)", head='#include "lib.h"'), headers=headers)
-    body = '#include "lib.h"\nint answer(int n) { return n + V; }\n'
+    body = f'#include "lib.h"\n{answer} {{ return n + V; }}\n'
     one, two = (
         gpu.compile(library(gpu, body), headers=headers, defines={"V": value + i}) for i in (0, 1)
     )
@@ -229,9 +242,12 @@ async def test_compile_and_link_chain_without_an_await(gpu):
 
 
 async def test_an_unresolved_symbol_is_named(gpu):
-    head = "int nowhere(int n); int somewhere(int n);"
+    nowhere, somewhere = (
+        device_function(gpu.backend, f"int {name}(int n)") for name in ("nowhere", "somewhere")
+    )
+    head = f"{nowhere}; {somewhere};"
     main = gpu.compile(store(gpu.backend, "nowhere(1) + somewhere(2)", head=head))
-    other = gpu.compile(library(gpu, "int somewhere(int n) { return n; }\n"))
+    other = gpu.compile(library(gpu, f"{somewhere} {{ return n; }}\n"))
     error = await error_of(gpu.link(main, other))
     assert "'nowhere'" in str(error)
     assert "'somewhere'" not in str(error)

@@ -18,6 +18,11 @@ async def chosen(selector):
         return gpu.info
 
 
+async def listed_with(backend):
+    """The devices among which one of that backend is found."""
+    return await (aiogpu.devices("cuda") if backend == "cuda" else aiogpu.devices())
+
+
 @pytest.mark.backends("opencl", "vulkan")
 async def test_both_backends_are_listed_best_first_and_once():
     found = await aiogpu.devices()
@@ -31,7 +36,8 @@ async def test_both_backends_are_listed_best_first_and_once():
 @one_loop
 async def test_info_describes_the_device(gpu, selector):
     info, limits = gpu.info, gpu.info.limits
-    assert info in await aiogpu.devices()
+    assert info in await listed_with(gpu.backend)
+    assert info in await aiogpu.devices(gpu.backend)
     assert gpu.backend == info.backend == selector.partition(":")[0]
     assert info.name and info.name in repr(gpu)
     assert str(uuid.UUID(info.uuid)) == info.uuid
@@ -54,7 +60,7 @@ async def test_open_by_await(selector):
 
 @one_loop
 async def test_every_form_of_selector(gpu):
-    info, found = gpu.info, await aiogpu.devices()
+    info, found = gpu.info, await listed_with(gpu.backend)
     index = [each for each in found if each.backend == info.backend].index(info)
     for selector in (
         info,
@@ -65,7 +71,7 @@ async def test_every_form_of_selector(gpu):
         assert await chosen(selector) == info
     assert (await chosen(f"{info.backend}:{info.name.upper()}")).name == info.name
     assert (await chosen(f"{info.backend}:{info.kind}")).kind == info.kind
-    for selector in (info.uuid, f"GPU-{info.uuid}"):
+    for selector in () if info.backend == "cuda" else (info.uuid, f"GPU-{info.uuid}"):
         assert (await chosen(selector)).uuid == info.uuid
     assert await chosen(info.backend) == next(i for i in found if i.backend == info.backend)
 
@@ -88,7 +94,10 @@ async def test_the_environment_chooses_only_when_the_caller_does_not(anyio_backe
 @one_loop
 async def test_an_unknown_selector_lists_what_there_is(gpu):
     gone = dataclasses.replace(gpu.info, uuid=str(uuid.UUID(int=1)))
-    for selector in ("cuda", "vulkan:99", "opencl:abacus", "vulkan:" + "9" * 5000, gone.uuid, gone):
+    unknown = ["cuda:99", gone]
+    if gpu.backend != "cuda":  # whose devices are listed only for a selector that names it
+        unknown += ["metal", "vulkan:99", "opencl:abacus", "vulkan:" + "9" * 5000, gone.uuid]
+    for selector in unknown:
         with pytest.raises(aiogpu.DeviceNotFoundError, match="opencl:0") as caught:
             await chosen(selector)
         assert gpu.info.name in str(caught.value)
@@ -124,7 +133,8 @@ async def test_an_empty_cuda_visible_devices_hides_only_nvidia(anyio_backend):
 def test_importing_loads_no_driver_and_starts_no_thread():
     script = """
         import sys, threading, aiogpu
-        print(sorted({"pyopencl", "vulkan", "slangpy", "trio"} & set(sys.modules)))
+        heavy = {"pyopencl", "vulkan", "slangpy", "trio", "cuda.bindings", "torch", "cupy"}
+        print(sorted(heavy & set(sys.modules)))
         print(threading.active_count())
     """
     assert python(script).split() == ["[]", "1"]
@@ -165,6 +175,7 @@ def test_with_no_driver_the_error_says_what_to_install(tmp_path):
 @pytest.mark.parametrize("lacking", ["driver", "binding"])
 def test_a_missing_backend_leaves_the_other_working(selector, lacking, tmp_path):
     missing, binding = ("vulkan",) * 2 if selector.startswith("opencl") else ("opencl", "pyopencl")
+    named = selector if selector.startswith("cuda") else None
     script = f"""
         import sys, anyio, aiogpu
         if {lacking == "binding"}:
@@ -174,7 +185,7 @@ def test_a_missing_backend_leaves_the_other_working(selector, lacking, tmp_path)
                 await aiogpu.open({missing!r})
             except aiogpu.DeviceNotFoundError as error:
                 assert "install" in str(error), error
-                async with aiogpu.open() as gpu:
+                async with aiogpu.open({named!r}) as gpu:
                     print(gpu.backend, await (await gpu.array([1, 2])).read())
         anyio.run(main)
     """
@@ -196,7 +207,7 @@ async def test_a_language_that_the_device_cannot_run(gpu):
 async def test_statistics_follow_the_work(gpu):
     assert set(dataclasses.astuple(gpu.statistics())) == {0}
     source, y = kernels.source(gpu.backend, "add"), await gpu.empty(64, "i4")
-    add = (await gpu.build(source))["add" if gpu.backend == "opencl" else "main"]
+    add = (await gpu.build(source))[kernels.entry(gpu.backend, "add")]
     async with gpu.stream() as stream:
         gate = kernels.hold(stream)
         tasks = [add(64, y, 1, 64) for _ in range(3)]

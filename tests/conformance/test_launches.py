@@ -24,11 +24,19 @@ __attribute__((reqd_work_group_size(4, 2, 1))) kernel void fixed(global int *y) 
 layout(local_size_x = 4, local_size_y = 2) in;
 layout(binding = 0) buffer Y { int y[]; };
 void main() { uvec3 i = gl_GlobalInvocationID; y[(i.z * 8 + i.y) * 8 + i.x] = 421; }""",
+    "cuda": """
+#define AT(axis) (blockIdx.axis * blockDim.axis + threadIdx.axis)
+__global__ void loose(int *y) {
+    y[(AT(z) * 8 + AT(y)) * 8 + AT(x)] = blockDim.x * 100 + blockDim.y * 10 + blockDim.z; }""",
 }
 
 
 async def fixed_kernel(gpu):
-    return await gpu.build(MARK[gpu.backend])["fixed" if gpu.backend == "opencl" else "main"]
+    program = gpu.build(MARK[gpu.backend])
+    if gpu.backend == "cuda":  # whose source fixes no block
+        loose = await program.loose
+        return lambda size, y, local=None: loose(size, y, local=local or (4, 2))
+    return await program[kernels.entry(gpu.backend, "fixed")]
 
 
 async def assert_marks(gpu, kernel, size, extent, mark=None, local=None):
@@ -62,7 +70,7 @@ async def test_launches_before_the_build_ends_wait_and_keep_their_places(gpu):
 async def test_work_starts_without_being_awaited(gpu):
     # The whole program, since on some drivers submissions pause while a part of it is loaded.
     program = await gpu.build(kernels.source(gpu.backend, "add"))
-    add, y = program["add" if gpu.backend == "opencl" else "main"], await gpu.empty(4, "i4")
+    add, y = program[kernels.entry(gpu.backend, "add")], await gpu.empty(4, "i4")
     task = add(4, y, 1, 4)
     for _ in range(3):  # trio runs the tasks of one turn in any order
         await anyio.lowlevel.checkpoint()
@@ -83,8 +91,9 @@ async def test_sizes_count_items_or_groups_with_x_first(gpu):
     ]:
         await assert_marks(gpu, kernel, size, extent, 421)
     await assert_marks(gpu, kernel, (4, 2), (4, 2, 1), 421, local=(4, 2))
-    with pytest.raises(aiogpu.ArgumentError, match="fixes the local size"):
-        kernel((8, 8), await gpu.empty(512, "i4"), local=(2, 2))
+    if gpu.backend != "cuda":
+        with pytest.raises(aiogpu.ArgumentError, match="fixes the local size"):
+            kernel((8, 8), await gpu.empty(512, "i4"), local=(2, 2))
 
 
 @one_loop
@@ -92,6 +101,17 @@ async def test_vulkan_rounds_up_to_whole_groups(vulkan_gpu):
     kernel = await fixed_kernel(vulkan_gpu)
     await assert_marks(vulkan_gpu, kernel, 1, (4, 2, 1))
     await assert_marks(vulkan_gpu, kernel, (5, 3, 2), (8, 4, 2))
+
+
+@one_loop
+async def test_cuda_rounds_up_to_whole_blocks_only_if_local_is_given(cuda_gpu):
+    gpu = cuda_gpu
+    loose = await gpu.build(MARK["cuda"]).loose
+    await assert_marks(gpu, loose, (5, 3, 7), (5, 3, 7))
+    await assert_marks(gpu, loose, 1, (4, 2, 1), 421, local=(4, 2))
+    await assert_marks(gpu, loose, (5, 3, 2), (8, 4, 2), 421, local=(4, 2))
+    await assert_marks(gpu, loose, (5, 3), (6, 3, 1), 211, local=2)
+    await assert_marks(gpu, loose, aiogpu.Groups(3, 2), (6, 2, 2), 212, local=(2, 1, 2))
 
 
 @one_loop

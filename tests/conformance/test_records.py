@@ -25,6 +25,10 @@ MOVE = {
         [shader("compute")] [numthreads(1, 1, 1)]
         void move(RWStructuredBuffer<Body> bodies, uint3 i : SV_DispatchThreadID) {
             bodies[i.x].pos += bodies[i.x].vel; }""",
+    "cuda": """struct Body { alignas(16) float3 pos; alignas(16) float3 vel; };
+        __global__ void move(Body *bodies) {
+            Body &b = bodies[blockIdx.x * blockDim.x + threadIdx.x];
+            b.pos.x += b.vel.x; b.pos.y += b.vel.y; b.pos.z += b.vel.z; }""",
 }
 NESTED = {
     "opencl": """typedef struct { float mass; float4 at; } Part;
@@ -37,6 +41,11 @@ NESTED = {
         layout(binding = 0) buffer W { Whole wholes[]; };
         layout(binding = 1) buffer Y { float y[]; };
         void main() { y[0] = wholes[1].parts[1].at.y + wholes[1].corners[1].z; }""",
+    # A `float3` has no padding here.
+    "cuda": """struct Part { float mass; float4 at; };
+        struct Whole { int id; Part parts[2]; float4 corners[2]; };
+        __global__ void k(Whole *wholes, float *y) {
+            y[0] = wholes[1].parts[1].at.y + wholes[1].corners[1].z; }""",
 }
 VEC3 = ("f4", 3)
 BODY = np.dtype(
@@ -63,6 +72,7 @@ def changed(dtype, name, format=None, offset=None):
         pytest.param("opencl", marks=pytest.mark.backends("opencl")),
         pytest.param("glsl", marks=pytest.mark.backends("vulkan")),
         pytest.param("slang", marks=[pytest.mark.backends("vulkan"), pytest.mark.needs("slangpy")]),
+        pytest.param("cuda", marks=pytest.mark.backends("cuda")),
     ]
 )
 def language(request):
@@ -71,7 +81,7 @@ def language(request):
 
 @pytest.fixture
 def device(request, language, anyio_backend):
-    return request.getfixturevalue("opencl_gpu" if language == "opencl" else "vulkan_gpu")
+    return request.getfixturevalue(f"{'vulkan' if language in ('glsl', 'slang') else language}_gpu")
 
 
 async def test_an_array_made_from_the_parameter_is_right(device, language):
@@ -104,9 +114,9 @@ async def test_records_of_another_layout_are_refused(device, language):
 
 async def test_a_kernel_still_building_refuses_them_too(gpu):
     bodies = await gpu.zeros(4, [("pos", *VEC3), ("vel", *VEC3)])
-    program = gpu.build(MOVE["opencl" if gpu.backend == "opencl" else "glsl"])
+    program = gpu.build(MOVE["glsl" if gpu.backend == "vulkan" else gpu.backend])
     with pytest.raises(aiogpu.ArgumentError, match="24 bytes, not 32"):
-        await program["move" if gpu.backend == "opencl" else "main"](1, bodies)
+        await program[kernels.entry(gpu.backend, "move")](1, bodies)
 
 
 async def test_nested_members_are_compared(gpu):
@@ -117,12 +127,14 @@ async def test_nested_members_are_compared(gpu):
     kernel(1, await gpu.array(host), y)
     assert await holds(y, 7)
     part, packed = whole["parts"].base, np.dtype([("mass", "f4"), ("at", "f4", 4)])
-    for dtype, why in [
+    wrong = [
         (changed(whole, "parts", (changed(part, "at", offset=4), 2)), "'parts.at' is at byte 20"),
         (changed(whole, "parts", (packed, 2)), "'parts' has items 20 bytes apart, not 32"),
         (changed(whole, "corners", ("f4", (2, 3))), "'corners' has items 12 bytes apart, not 16"),
-        (changed(whole, "corners", ("f4", 6)), "'corners' lacks the padding"),
-    ]:
+    ]
+    if gpu.backend != "cuda":
+        wrong.append((changed(whole, "corners", ("f4", 6)), "'corners' lacks the padding"))
+    for dtype, why in wrong:
         with pytest.raises(aiogpu.ArgumentError, match=why):
             kernel(1, await gpu.zeros(2, dtype), y)
 

@@ -27,6 +27,10 @@ layout(binding = 1) buffer Y { uint y[]; };
 layout(push_constant) uniform P { uint salt; uint n; };
 void main() { uint i = gl_GlobalInvocationID.x; if (i < n) y[i] = x[n - 1 - i] * 31u + salt; }"""
 
+_CUDA = """__global__ void stir(const unsigned *x, unsigned *y, unsigned salt, unsigned n) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = x[n - 1 - i] * 31u + salt; }"""
+
 
 class AbandonError(Exception):
     pass
@@ -35,8 +39,8 @@ class AbandonError(Exception):
 @pytest.fixture
 async def step(gpu):
     """Overwrites its second buffer with `stepped` of the first."""
-    is_opencl = gpu.backend == "opencl"
-    kernel = await gpu.build(_OPENCL if is_opencl else _GLSL)["stir" if is_opencl else "main"]
+    source = {"opencl": _OPENCL, "vulkan": _GLSL, "cuda": _CUDA}[gpu.backend]
+    kernel = await gpu.build(source)[kernels.entry(gpu.backend, "stir")]
     return lambda x, y, salt=1: kernel(x.size, x, y, salt, x.size)
 
 

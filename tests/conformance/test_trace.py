@@ -53,7 +53,7 @@ def saved(tmp_path):
 async def built(gpu, name):
     """A kernel whose whole build has ended, and so stays out of the trace."""
     program = await gpu.build(kernels.source(gpu.backend, name))
-    return program[name if gpu.backend == "opencl" else "main"]
+    return program[kernels.entry(gpu.backend, name)]
 
 
 async def adder(gpu):
@@ -67,7 +67,7 @@ async def test_every_kind_of_work_is_on_its_row_in_order(gpu, saved):
     began = perf_counter()
     async with gpu.trace() as trace:
         program = gpu.build(kernels.source(gpu.backend, "add"))
-        add = program["add" if gpu.backend == "opencl" else "main"]
+        add = program[kernels.entry(gpu.backend, "add")]
         y, small = await gpu.array(host), await gpu.array(host[:4])
         add(y.size, y, 1, y.size)
         y[:8].fill(0)

@@ -8,6 +8,7 @@ import pytest
 
 import aiogpu
 from tests.conformance.core import holds, one_loop
+from tests.kernels import entry
 
 pytestmark = [pytest.mark.anyio, one_loop]
 
@@ -22,6 +23,9 @@ SOURCES = {
         layout(binding = 2) buffer Y { int y[]; };
         layout(push_constant) uniform P { int spare; int n; vec4 tint; };
         void main() { y[0] += x[0] + n; }""",
+    "cuda": """__global__ void k(const int *x, const int *bias, int *y,
+                                 int spare, int n, float4 tint) {
+        y[0] += x[0] + n; /* bias[0] + spare */ }""",
 }
 SLANG = """
 RWStructuredBuffer<int> total;
@@ -113,7 +117,7 @@ async def test_it_may_be_given_or_left_out(gpu, kernel):
 
 async def test_a_kernel_still_building_takes_either(gpu):
     x, bias, y = await ints(gpu, 1, 1000, 0)
-    kernel = gpu.build(SOURCES[gpu.backend])["k" if gpu.backend == "opencl" else "main"]
+    kernel = gpu.build(SOURCES[gpu.backend])[entry(gpu.backend, "k")]
     kernel(1, x, y, 2)
     kernel(1, x, bias, y, 50, 2)
     assert await holds(y, 6)

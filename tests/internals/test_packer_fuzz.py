@@ -39,6 +39,15 @@ kernel void records(global float3 *y, Pair p, float4 v, uchar c) { y[0].x = p.b 
 __attribute__((reqd_work_group_size(4, 2, 1)))
 kernel void fixed(constant float *x, global float *y) { y[0] = x[0]; }
 """
+_CUDA = """
+struct Pair { int a; float b; };
+__global__ void none() {}
+__global__ void plain(float *y, const float *x, float a, unsigned n) { y[0] = a * x[n]; }
+__global__ void shared(float *y, long long n) {
+    extern __shared__ float t[]; t[threadIdx.x] = n; __syncthreads(); y[0] = t[0]; }
+__global__ void records(float4 *y, Pair p, float4 v, unsigned char c) { y[0].x = p.b + v.x + c; }
+__global__ void __launch_bounds__(8) fixed(const float *x, float *y) { y[0] = x[0]; }
+"""
 _GLSL = [
     "void main() {}",
     """layout(binding = 0) buffer Y { float y[]; };
@@ -130,8 +139,9 @@ class Scene:
     """The kernels and buffers that examples choose among, and their hostile acts."""
 
     async def set_up(self, gpu, other):
-        if gpu.backend == "opencl":
-            program = await gpu.build(_OPENCL)
+        self.trailing = {"shared": [aiogpu.Local(64)]} if gpu.backend == "cuda" else {}
+        if gpu.backend != "vulkan":
+            program = await gpu.build(_OPENCL if gpu.backend == "opencl" else _CUDA)
             names = ["none", "plain", "shared", "records", "fixed"]
             self.kernels = [await program[name] for name in names]
         else:
@@ -191,7 +201,7 @@ class Scene:
         names = [name for name in values if name != "local"][: data.draw(st.integers(0, 6))]
         args = [values.pop(name) for name in names]
         try:
-            kernel(given_size, *args, **values)
+            kernel(given_size, *args, *self.trailing.get(kernel.name, ()), **values)
         except (aiogpu.Error, OwnError):
             return False
         finally:
@@ -248,6 +258,11 @@ def echo(gpu, code):
     if gpu.backend == "opencl":
         source = f"kernel void echo(global {opencl} *y, uint i, {opencl} v) {{ y[i] = v; }}"
         return gpu.build(source)["echo"]
+    if gpu.backend == "cuda":
+        name = {"b": "signed char", "q": "long long", "Q": "ulong long"}.get(code, opencl)
+        name = name.replace("u", "unsigned ", name.startswith("u"))
+        source = f"__global__ void echo({name} *y, unsigned i, {name} v) {{ y[i] = v; }}"
+        return gpu.build(source)["echo"]
     return gpu.build(
         f"{_HEAD}layout(binding = 0) buffer Y {{ {glsl} y[]; }};\n"
         f"layout(push_constant) uniform P {{ uint i; {glsl} v; }};\n"
@@ -258,7 +273,7 @@ def echo(gpu, code):
 async def test_numbers_arrive_as_struct_would_convert_them(gpu):
     values = [*EDGES, *FLOAT_EDGES, 0, 2**24 + 1, 2**60 + 2**36 + 1]
     fuzz(200, NUMBER)(lambda value: values.append(value))
-    codes = [code for code, names in NUMBERS.items() if names[gpu.backend != "opencl"]]
+    codes = [code for code, names in NUMBERS.items() if names[gpu.backend == "vulkan"]]
     for code, building in [(code, echo(gpu, code)) for code in codes]:
         try:
             kernel = await building

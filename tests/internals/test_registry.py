@@ -15,7 +15,7 @@ import sys
 from aiogpu._backends.registry import BACKENDS
 for backend in BACKENDS.values():
     backend.cure(), backend.checkup.manifest_places()
-print(*{"pyopencl", "vulkan"} & set(sys.modules))
+print(*{"pyopencl", "vulkan", "cuda.bindings"} & set(sys.modules))
 """
 
 

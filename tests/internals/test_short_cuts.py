@@ -7,6 +7,7 @@ import pytest
 
 import aiogpu
 from aiogpu import _testing
+from aiogpu._backends.cuda import backend as cuda
 from aiogpu._backends.opencl import backend as opencl
 from aiogpu._backends.vulkan import backend as vulkan
 from aiogpu._loops.loops import current_loop
@@ -63,7 +64,7 @@ async def test_long_independent_kernels_get_a_queue_each(tap, opencl_gpu):
 async def test_a_sleeping_loop_is_woken_to_poll_for_work_that_is_about_to_end(
     selector, anyio_backend, monkeypatch
 ):
-    for module in (opencl, vulkan):
+    for module in (opencl, vulkan, cuda):
         monkeypatch.setattr(module, "must_share_cores", lambda info: False)
     loop, woken = current_loop(), []
     real = loop.from_thread

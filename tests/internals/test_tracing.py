@@ -13,7 +13,7 @@ async def test_a_trace_that_is_off_costs_nothing(tap, gpu):
     add, y = await kernel(gpu, "add"), await gpu.zeros(4, "i4")
     async with gpu.trace():
         add(4, y, 1, 4)
-    timing = ("clGetEventProfilingInfo", "vkCmdWriteTimestamp")
+    timing = ("clGetEventProfilingInfo", "vkCmdWriteTimestamp", "cuEventElapsedTime")
     assert tap.count(timing)
     tap.reset()
     await add(4, y, 1, 4)

@@ -304,6 +304,7 @@ async def test_the_loop_makes_no_call_that_waits_or_frees(tap, selector):
             await errand(gpu)
             gc.collect()
     words = ("Wait", "Finish", "Release", "Destroy", "Free", "Build", "Pipelines")
+    words += ("Synchronize", "Module")
     allowed = {"clReleaseEvent", "clEnqueueMarkerWithWaitList"}  # of ended work; only enqueues
     assert tap.calls
     assert {name for name in tap.on_loop if any(word in name for word in words)} <= allowed

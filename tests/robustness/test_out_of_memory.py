@@ -12,7 +12,7 @@ from tests.robustness import errands
 
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
-BIG = 20 * MIB  # has an allocation of its own on both backends
+BIG = 20 * MIB  # has an allocation of its own on every backend
 
 
 @pytest.fixture

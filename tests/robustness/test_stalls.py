@@ -129,7 +129,7 @@ async def test_nothing_is_freed_under_work_that_was_given_up(tap, selector, why,
         await releases_done(gpu)
     idles = tap.count(Calls.IDLE)
     await gpu.aclose()
-    if gpu.backend == "vulkan":  # OpenCL's waiter can't be called back, so it gets no further
+    if gpu.backend != "opencl":  # OpenCL's waiter can't be called back, so it gets no further
         await until(lambda: tap.count(Calls.IDLE) > idles)
     assert task.status == "failed"
     assert all(tap.live[kind] >= count for kind, count in before.items())

@@ -10,7 +10,7 @@ from tests.conftest import SELECTORS
 from tests.kernels import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.backends("opencl", "vulkan")]
-BOTH = list(SELECTORS.values())
+BOTH = [selector for name, selector in SELECTORS.items() if name != "cuda"]
 
 
 class Setup:
@@ -73,7 +73,7 @@ async def test_the_least_busy_device_is_given():
 
 async def test_a_lost_device_is_passed_over_and_reopened(selector, logs):
     setup = Setup()
-    async with aiogpu.open_pool(setup, BOTH) as pool:
+    async with aiogpu.open_pool(setup, BOTH if selector in BOTH else [BOTH[0], selector]) as pool:
         lost = next(gpu for gpu in setup.devices if selector.startswith(gpu.backend))
         setup.gate = anyio.Event()
         lose(lost)
