@@ -1,35 +1,28 @@
 """What a worker does for a CUDA device. Each public method answers one kind of request."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.registry import descriptor_of
+from aiogpu._building import shaders
 from aiogpu._building.bundle import Bundle, unpack_bundles
 from aiogpu._building.failures import merge_logs
 from aiogpu._building.languages import check_language
 from aiogpu._building.message import Message, decode
 from aiogpu._building.nvrtc.compiler import Compiler, RefusedError
 from aiogpu._building.nvrtc.linker import Linker
+from aiogpu._building.nvrtc.program import compile_program
+from aiogpu._building.nvrtc.slang import SPIRV_VERSION, build_slang
 from aiogpu._building.records import Built, pack_built, to_bytes, unpack_built
-from aiogpu._building.staging import staged
 from aiogpu._errors import BuildError
 from aiogpu._languages.cuda.log import nvrtc_error
-from aiogpu._languages.cuda.signatures import read_program
 from aiogpu._languages.signature import Signature
 from aiogpu._languages.text import CUDA_SIGN, guess_language
 
-_DEBUG = ("-G", "--device-debug")
-_NOT_WITH_DEBUG = (
-    *_DEBUG,
-    "-lineinfo",
-    "--generate-line-info",
-    "-dopt",
-    "--dopt",
-    "-Ofc",
-    "--Ofast",
-)
+_TEMPLATE = re.compile(r"\btemplate\b[^;{}]{0,500}\b__global__\b")
 
 
 class CudaTasks:
@@ -44,12 +37,19 @@ class CudaTasks:
 
     def build(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
-        return self._build(bundle, ())
+        if bundle.language == "cuda":
+            return self._build(bundle, relocatable=False)
+        unit, compiler = shaders.unit_of(bundle), self._compiler
+        reply = pack_built(build_slang(unit, request.fields["constants"], compiler, self._target))
+        reply.fields["stale"] = bool(unit.read_late) or not compiler.is_covered
+        return reply
 
     def compile(self, request: Message) -> Message:
         """The unit's binary is a whole reply, as a link needs its signatures too."""
         (bundle,), _ = unpack_bundles(request)
-        unit = self._build(bundle, ("--relocatable-device-code=true",))
+        if bundle.language == "slang":
+            return self._check_slang(bundle)
+        unit = self._build(bundle, relocatable=True)
         log = to_bytes(unpack_built(unit).log)
         return Message({"stale": unit.fields["stale"]}, (unit.encode(), log))
 
@@ -75,7 +75,9 @@ class CudaTasks:
         shared = any(reply.fields["uses_globals"] for reply in replies)
         signatures: dict[str, Signature] = {}
         for each in (each for unit in units for each in unit.part.signatures):
-            if each.name in signatures:
+            other = signatures.get(each.name)
+            # The linker keeps one copy of a template's instance.
+            if other and not (other.symbol == each.symbol and each.name.endswith(">")):
                 raise BuildError(f"{headline}: more than one module has a kernel {each.name!r}")
             signatures[each.name] = replace(each, uses_globals=shared)
         log = merge_logs([*(unit.log for unit in units), log])
@@ -83,31 +85,29 @@ class CudaTasks:
         reply.fields["stale"] = not self._linker.is_covered
         return reply
 
-    def _build(self, bundle: Bundle, extra: tuple[str, ...]) -> Message:
-        compiler = self._compiler
-        architecture, options = compiler.architecture(bundle.options)
-        own = [name for file in bundle.files for name, _ in file.includes]
-        with staged(bundle) as stage:
-            source = stage.source(bundle.main.text)
-            options += [*extra, *stage.search_options]
-            debug = [option for option in options if not option.startswith(_NOT_WITH_DEBUG)]
-            if set(options).isdisjoint(_DEBUG):
-                debug.append("-U__CUDACC_DEBUG__")
-            try:
-                real = compiler.compile(
-                    source, [f"-arch=sm_{architecture}", *options], bundle.instances, own
-                )
-                # Only for its description of the kernels, so it stops at PTX.
-                described = compiler.compile(
-                    source, [f"-arch=compute_{architecture}", "-G", *debug], bundle.instances, own
-                )
-            except RefusedError as refusal:
-                raise self._explain(refusal.log, bundle) from None
-        texts = list(bundle.texts().values())
-        program = read_program(real.ptx, described.ptx, real.symbols, compiler.folders, texts)
-        reply = pack_built(Built(Part(program.signatures, real.cubin), real.log))
+    def _check_slang(self, bundle: Bundle) -> Message:
+        _, options = self._compiler.architecture(bundle.options)
+        unit = replace(shaders.unit_of(bundle), options=options)
+        log = shaders.check_unit(unit, "slang", SPIRV_VERSION)
+        return Message({"stale": bool(unit.read_late)}, (b"", to_bytes(log)))
+
+    def _build(self, bundle: Bundle, relocatable: bool) -> Message:
+        architecture, options = self._compiler.architecture(bundle.options)
+        try:
+            output, program = compile_program(
+                self._compiler, bundle, architecture, options, relocatable
+            )
+        except RefusedError as refusal:
+            raise self._explain(refusal.log, bundle) from None
+        warnings: tuple[str, ...] = ()
+        if not program.signatures and not relocatable and _TEMPLATE.search(bundle.main.text):
+            warnings = (
+                f"{bundle.main.name} has no kernel. A template becomes one if it is named, as in "
+                'instances=["scale<float>"].',
+            )
+        reply = pack_built(Built(Part(program.signatures, output.cubin), output.log, warnings))
         reply.fields.update(
-            stale=not compiler.is_covered,
+            stale=not self._compiler.is_covered,
             architecture=architecture,
             uses_globals=program.uses_globals,
             exports=program.exports,

@@ -162,13 +162,22 @@ class _CudaRecipe:
     """One part. Each further one would have NVRTC read the headers again, which is most of it."""
 
     def __init__(self, units: list[TranslationUnit], settings: Settings, link: bool) -> None:
-        if settings.constants:
+        if any(unit.bundle.language == "slang" for unit in units):
+            if len(units) > 1 or settings.link_options:
+                raise UnsupportedError(
+                    "Slang units can't be linked. Pass the others as `headers`, and import them."
+                )
+            link = False
+        elif settings.constants:
             raise UnsupportedError(
-                "CUDA has no specialisation constants: pass defines= in place of constants="
+                "CUDA C++ has no specialisation constants: pass defines= in place of constants="
             )
+        self._constants = settings.constants
         self._units, self._options, self._link = units, settings.link_options, link
         self.name = _names(units)
-        self.key = digest("cuda", link, [unit.key for unit in units], self._options)
+        self.key = digest(
+            "cuda", link, [unit.key for unit in units], self._options, self._constants
+        )
 
     async def pieces(self, shop: Workshop, split: bool | None) -> list[Piece]:
         if self._link:
@@ -176,7 +185,7 @@ class _CudaRecipe:
             fields = {"do": "link", "names": names, "options": self._options}
             request = Message(fields, tuple(unit.binary for unit in self._units))
         else:
-            request = pack_bundles([self._units[0].bundle], do="build")
+            request = pack_bundles([self._units[0].bundle], do="build", constants=self._constants)
         return [Piece(digest("part", self.key), (0,), (), request)]
 
     def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:

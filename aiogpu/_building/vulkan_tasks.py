@@ -5,7 +5,7 @@ from dataclasses import replace
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.vulkan import pipelines
 from aiogpu._building import shaders
-from aiogpu._building.bundle import Bundle, unpack_bundles
+from aiogpu._building.bundle import unpack_bundles
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes, unpack_built
 from aiogpu._errors import BuildError, UnsupportedError
@@ -19,7 +19,7 @@ class VulkanTasks:
 
     def compile(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
-        unit = _unit(bundle)
+        unit = shaders.unit_of(bundle)
         log = shaders.check_unit(unit, bundle.language, self._target.spirv_version)
         return Message({"stale": bool(unit.read_late)}, (b"", to_bytes(log)))
 
@@ -28,7 +28,7 @@ class VulkanTasks:
         language, *others = {bundle.language for bundle in bundles}
         if others:
             raise UnsupportedError("GLSL and Slang modules can't be linked together")
-        units = [_unit(bundle) for bundle in bundles]
+        units = [shaders.unit_of(bundle) for bundle in bundles]
         spirv, log = shaders.compile_shader(units, language, self._target.spirv_version)
         return Message({"stale": any(unit.read_late for unit in units)}, (spirv, to_bytes(log)))
 
@@ -46,15 +46,3 @@ class VulkanTasks:
         built = unpack_built(request)
         data = pipelines.precompile(self._target, built.part)
         return pack_built(replace(built, part=replace(built.part, pipeline_data=data)))
-
-
-def _unit(bundle: Bundle) -> shaders.ShaderUnit:
-    # Files on disk go as headers too, so that what is compiled is what the key covers.
-    headers = [(file.name, file.text) for file in bundle.files[1:]]
-    main = bundle.main
-    if any(index == 0 for _, index in bundle.paths):  # something includes the source itself
-        headers.append((main.name, main.text))
-    paths = {path: None if at is None else bundle.files[at].name for path, at in bundle.paths}
-    return shaders.ShaderUnit(
-        main.name, main.text, bundle.defines, bundle.search, headers, bundle.options, paths
-    )

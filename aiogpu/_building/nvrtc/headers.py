@@ -26,10 +26,10 @@ _MATHS = {
     "M_2_SQRTPI": "1.12837916709551257390",
     "M_SQRT2": "1.41421356237309504880",
     "M_SQRT1_2": "0.707106781186547524401",
-    "INFINITY": "__builtin_huge_valf()",
-    "HUGE_VALF": "__builtin_huge_valf()",
-    "HUGE_VAL": "__builtin_huge_val()",
-    "NAN": '__builtin_nanf("")',
+    "INFINITY": "((float)HUGE_VAL)",
+    "HUGE_VALF": "INFINITY",
+    "HUGE_VAL": "(1e300 * 1e300)",
+    "NAN": "__int_as_float(0x7fc00000)",
 }
 _FUNCTIONS = (
     "abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 "
@@ -54,7 +54,7 @@ def _range(signed: str, unsigned: str, bits: int, suffix: str) -> dict[str, str]
 
 
 def _integer_types() -> dict[str, str]:
-    types = {}
+    types: dict[str, str] = {}
     for bits, name in _INTEGERS.items():
         for kind in (f"int{bits}", f"int_least{bits}", f"int_fast{bits}"):
             types |= {f"{kind}_t": f"signed {name}", f"u{kind}_t": f"unsigned {name}"}
@@ -118,6 +118,9 @@ def _headers() -> dict[str, str]:
     headers = {}
     for stem, (text, names) in table.items():
         usings = "".join(f"using ::{name};\n" for name in names.split())
+        if stem in ("stdint", "limits", "float"):
+            # CUDA's own come first, or they would warn of our macros when they are included later.
+            text = f"#if __has_include(<cuda/std/c{stem}>)\n#include <cuda/std/c{stem}>\n#endif\n{text}"
         headers[f"{stem}.h"] = f"#pragma once\n{text}"
         headers[f"c{stem}"] = f"#pragma once\n#include <{stem}.h>\nnamespace std {{\n{usings}}}\n"
     return headers

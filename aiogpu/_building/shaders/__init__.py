@@ -3,6 +3,13 @@
 from aiogpu._building.shaders.compiling import check_unit, compile_shader
 from aiogpu._building.shaders.locate import compiler_identity
 from aiogpu._building.shaders.part import make_part
-from aiogpu._building.shaders.unit import ShaderUnit
+from aiogpu._building.shaders.unit import ShaderUnit, unit_of
 
-__all__ = ["ShaderUnit", "check_unit", "compile_shader", "compiler_identity", "make_part"]
+__all__ = [
+    "ShaderUnit",
+    "check_unit",
+    "compile_shader",
+    "compiler_identity",
+    "make_part",
+    "unit_of",
+]

@@ -24,7 +24,7 @@ def make_part(spirv: bytes, constants: Constants, target: Target) -> tuple[Part,
             f"The shader needs features that {target.name} does not offer: {', '.join(lacking)}."
         )
     for signature in shader.signatures:
-        _check_limits(signature, shader.local_memory[signature.name], target)
+        check_limits(signature, shader.local_memory[signature.name], target)
     warnings = tuple(
         f"The SPIR-V entry point {name!r} does not list every variable that it uses, which some "
         "drivers answer with wrong results. The list was repaired; mend the tool that wrote it."
@@ -33,7 +33,7 @@ def make_part(spirv: bytes, constants: Constants, target: Target) -> tuple[Part,
     return Part(shader.signatures, shader.code, constants=shader.constants), warnings
 
 
-def _check_limits(signature: Signature, local_memory: int, target: Target) -> None:
+def check_limits(signature: Signature, local_memory: int, target: Target) -> None:
     size = signature.local_size
     assert size is not None
     has = f"Kernel {signature.name!r} has"

@@ -5,15 +5,21 @@ import functools
 import os
 import re
 import tempfile
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import TypeVar
 
 from aiogpu._building.shaders import slang_entries
 from aiogpu._building.shaders.slang_files import UnitFiles
 from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError, UnsupportedError
 
+T = TypeVar("T")
+Take = Callable[[ctypes.CDLL, int], T]  # gets the results out of a finished request
+
 _SLANG_SOURCE = 1
+_COMPUTE = 6
 _UP = re.compile(r"(?:\.\.[/\\])++")
 _MAIN = "aiogpu-source.slang"
 _FUNCTIONS = {  # the result, then the arguments
@@ -26,6 +32,7 @@ _FUNCTIONS = {  # the result, then the arguments
     "spAddPreprocessorDefine": (None, c_void_p, c_char_p, c_char_p),
     "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
     "spAddTranslationUnitSourceFile": (None, c_void_p, c_int, c_char_p),
+    "spAddEntryPoint": (c_int, c_void_p, c_int, c_char_p, c_int),
     "spCompile": (c_int, c_void_p),
     "spGetDiagnosticOutput": (c_char_p, c_void_p),
     "spGetCompileRequestCode": (c_void_p, c_void_p, c_void_p),
@@ -60,8 +67,6 @@ def run(
     path: str, unit: ShaderUnit, version: tuple[int, int], link: bool
 ) -> tuple[bytes | None, str]:
     """The SPIR-V (empty unless `link`), or None; and the log, with the user's file names."""
-    if macro := next((name for name in dict(unit.defines) if "(" in name), None):
-        raise UnsupportedError(f"Slang can't be given {macro} as a define: put it in a header.")
     options = [*_OPTIONS, *unit.options]
     if any(option.startswith("-O") for option in unit.options):
         options.remove("-O0")
@@ -69,10 +74,27 @@ def run(
         options += ["-profile", f"spirv_{version[0]}_{version[1]}"]
     if not link:
         options.append("-no-codegen")
+    return _run(path, unit, options, (), _take_spirv)
+
+
+def to_cuda(
+    path: str, unit: ShaderUnit, entries: Sequence[str]
+) -> tuple[tuple[str, str] | None, str]:
+    """CUDA C++ and the JSON that describes its parameters, or None; and the log."""
+    # The last warning is that `main` gets another name.
+    options = ["-target", "cuda", "-warnings-disable", "31106,31107,40100", *unit.options]
+    return _run(path, unit, options, entries, _take_cuda)
+
+
+def _run(
+    path: str, unit: ShaderUnit, options: list[str], entries: Sequence[str], take: Take[T]
+) -> tuple[T | None, str]:
+    if macro := next((name for name in dict(unit.defines) if "(" in name), None):
+        raise UnsupportedError(f"Slang can't be given {macro} as a define: put it in a header.")
     try:
         with tempfile.TemporaryDirectory(prefix="aiogpu-") as folder:
             files = _write_files(Path(folder).resolve(), unit)
-            code, log = _compile(path, unit, files, options)
+            code, log = _compile(path, unit, files, options, entries, take)
     except OSError as error:
         raise BuildError(f"The files for the Slang compiler can't be written: {error}") from error
     # Slang may give a path from the working directory, so it is known by its end.
@@ -101,8 +123,13 @@ def _write_files(folder: Path, unit: ShaderUnit) -> dict[Path, str]:
 
 
 def _compile(
-    path: str, unit: ShaderUnit, written: dict[Path, str], options: list[str]
-) -> tuple[bytes | None, str]:
+    path: str,
+    unit: ShaderUnit,
+    written: dict[Path, str],
+    options: list[str],
+    entries: Sequence[str],
+    take: Take[T],
+) -> tuple[T | None, str]:
     library, session = _session(path)
     files, main = UnitFiles(library, unit, written), next(iter(written))
     request = library.spCreateCompileRequest(session)
@@ -117,15 +144,36 @@ def _compile(
                 library.spAddPreprocessorDefine(request, name.encode(), value.encode())
             index = library.spAddTranslationUnit(request, _SLANG_SOURCE, None)
             library.spAddTranslationUnitSourceFile(request, index, os.fsencode(main))
+            for name in entries:
+                library.spAddEntryPoint(request, index, name.encode(), _COMPUTE)
             status = library.spCompile(request)
         log = (library.spGetDiagnosticOutput(request) or b"").decode(errors="replace").strip()
-        if status < 0:
-            return None, log
-        size = c_size_t()
-        code = library.spGetCompileRequestCode(request, ctypes.byref(size))
-        if not code:
-            return b"", log
-        spirv = ctypes.string_at(code, size.value)
-        return slang_entries.list_parameters(library, request, spirv), log
+        return None if status < 0 else take(library, request), log
     finally:
         library.spDestroyCompileRequest(request)
+
+
+def _code(library: ctypes.CDLL, request: int) -> bytes:
+    size = c_size_t()
+    code = library.spGetCompileRequestCode(request, ctypes.byref(size))
+    return ctypes.string_at(code, size.value) if code else b""
+
+
+def _take_spirv(library: ctypes.CDLL, request: int) -> bytes:
+    spirv = _code(library, request)
+    return spirv and slang_entries.list_parameters(library, request, spirv)
+
+
+def _take_cuda(library: ctypes.CDLL, request: int) -> tuple[str, str]:
+    blob = c_void_p()
+    to_json = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(
+        ("spReflection_ToJson", library)
+    )
+    if to_json(library.spGetReflection(request), request, ctypes.byref(blob)) < 0:
+        raise BuildError("Slang did not describe the parameters.")
+    # The methods of an `ISlangBlob` that follow `queryInterface` and `addRef`.
+    methods = ctypes.cast(blob, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0][2:5]
+    release, start, size = map(ctypes.CFUNCTYPE(c_size_t, c_void_p), methods)
+    reflection = ctypes.string_at(start(blob), size(blob))
+    release(blob)
+    return _code(library, request).decode(errors="replace"), reflection.decode(errors="replace")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from aiogpu._building.bundle import Bundle
 from aiogpu._errors import BuildError
 from aiogpu._languages.text import decode
 
@@ -50,3 +51,15 @@ class ShaderUnit:
             return real, decode(Path(real).read_bytes())
         except OSError as error:
             raise BuildError(f"{real} can't be read: {error.strerror}") from error
+
+
+def unit_of(bundle: Bundle) -> ShaderUnit:
+    # Files on disk go as headers too, so that what is compiled is what the key covers.
+    headers = [(file.name, file.text) for file in bundle.files[1:]]
+    main = bundle.main
+    if any(index == 0 for _, index in bundle.paths):  # something includes the source itself
+        headers.append((main.name, main.text))
+    paths = {path: None if at is None else bundle.files[at].name for path, at in bundle.paths}
+    return ShaderUnit(
+        main.name, main.text, bundle.defines, bundle.search, headers, bundle.options, paths
+    )

@@ -12,7 +12,7 @@ _CARET = re.compile(r"  [ \t]*+\^")
 _SYMBOL = re.compile(r"\b_Z\w++")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"\n]*+)"')
 _NAME_MAP = "__nv_name_map"  # the file in which NVRTC spells out the instances
-_NOISE = ("Remark: The warnings can be", "ERROR 9: finish", "ERROR NVJITLINK_ERROR_INTERNAL")
+_NOISE = ("Remark: The warnings can be", "ERROR ")
 _INSTALLED = "Install aiogpu's extra [cuda] (or [cuda12]), which has CUDA's headers"
 
 
@@ -31,7 +31,7 @@ def _plain(log: str) -> str:
     for at, line in enumerate(lines):
         if heading := _HEADING.fullmatch(line):
             file, number, severity, message = heading.groups()
-            column, details = "", []
+            column, details = "", list[str]()
             for following in lines[at + 1 : at + 40]:
                 if not following.startswith("  "):
                     break

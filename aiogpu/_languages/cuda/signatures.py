@@ -18,6 +18,14 @@ from aiogpu._languages.signature import Parameter, Signature, Type
 
 _LOCAL_STATIC = re.compile(r"_ZZ.*E\d{1,4}([A-Za-z_]\w*?)(?:_\d|__\d++_)?")
 _MADE_UP = ("$", "__", "_ZT", "_ZGV")  # strings, tables of the maths library and of classes
+_COMPLETION = """
+template <class aiogpu_T, int = sizeof(aiogpu_T)>
+__device__ int aiogpu_use(aiogpu_T **aiogpu_p) { return *aiogpu_p + 1 != 0; }
+__device__ inline int aiogpu_use(const volatile void *) { return 0; }
+template <class... aiogpu_T> __device__ void aiogpu_each(void (*)(aiogpu_T...)) {
+    int aiogpu_all[] = {aiogpu_use((aiogpu_T *)0)...};
+}
+__global__ void aiogpu_probe() {"""
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,20 @@ def read_program(
         for name, symbol in {**_names(others, instances), **instances}.items()
     )
     return Program(tuple(signatures), shared, module.exports)
+
+
+def completion(signatures: Iterable[Signature]) -> str:
+    """Code to append, if NVRTC described a struct only by name as no kernel looks into it."""
+    lines = [
+        f"aiogpu_each((decltype(&{signature.name}))0);"
+        for signature in signatures
+        if "(" not in signature.name and any(map(_is_incomplete, signature.parameters))
+    ]
+    return "\n".join([_COMPLETION, *lines, "}\n"]) if lines else ""
+
+
+def _is_incomplete(parameter: Parameter) -> bool:
+    return parameter.kind == "buffer" and not parameter.type.size and parameter.type.name != "void"
 
 
 def _symbol(entry: Entry) -> str:
@@ -136,7 +158,7 @@ def _parameter_names(declared: list[Entry]) -> list[str]:
             name = f"{name}{seen[name] - 1}" if name else f"arg{index}"
             while name in counts or name in names:
                 name += "_"
-        names.append(name)
+        names.append("local_2" if name == "local" else name)  # a launch keeps that keyword
     return names
 
 

@@ -202,6 +202,8 @@ def _are_lanes(members: tuple[StructMember, ...]) -> bool:
 
 
 def _is_pair(kind: Type) -> bool:
-    items = [member.type for member in kind.members] or [kind.element] * min(kind.count, 3)
+    items = [member.type for member in kind.members]
+    if kind.element is not None and kind.count == 2:
+        items = [kind.element] * 2
     wanted = f"f{kind.size // 2}"
-    return kind.size in (8, 16) and [item and item.dtype for item in items] == [wanted, wanted]
+    return kind.size in (8, 16) and [item.dtype for item in items] == [wanted, wanted]

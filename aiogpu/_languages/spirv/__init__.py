@@ -23,6 +23,7 @@ class Shader:
     needs: frozenset[str]  # device features
     local_memory: Mapping[str, int]  # the bytes of shared memory of each kernel
     repaired: tuple[str, ...]  # the kernels whose interface list was completed
+    values: Mapping[str, int]  # the bits of each named specialisation constant
 
 
 def read(data: bytes, constants: Mapping[str | int, bool | int | float] | None = None) -> Shader:
@@ -51,4 +52,5 @@ def read(data: bytes, constants: Mapping[str | int, bool | int | float] | None =
         needs=frozenset(features),
         local_memory={kernel.entry.text: kernel.local_memory for kernel in kernels},
         repaired=tuple(kernel.entry.text for kernel in working if rewrite.missing(module, kernel)),
+        values=values.by_name(),
     )

@@ -85,6 +85,13 @@ class Constants:
         for constant in declared:
             self._values[constant.result] = self._evaluate(constant)
 
+    def by_name(self) -> dict[str, int]:
+        """The bits of each constant that the caller can set."""
+        values = {
+            name: self._values[self._settable[id][0].result] for name, id in self._names().items()
+        }
+        return {name: value for name, value in values.items() if isinstance(value, int)}
+
     def length(self, array: Instruction) -> int:
         return self._positive(array.words[2], self._values[array.words[2]], "An array's length")
 
