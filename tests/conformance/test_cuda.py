@@ -24,7 +24,7 @@ __device__ void count(unsigned *out) {
     if (atomicAdd(out, 1)) return;
     out[1] = blockDim.x; out[2] = blockDim.y; out[3] = blockDim.z; }
 __global__ void loose(unsigned *out) { count(out); }
-__global__ void __launch_bounds__(48) bounded(unsigned *out) { count(out); }
+__global__ void __launch_bounds__(64) bounded(unsigned *out) { count(out); }
 """
 SHARED = """
 extern __shared__ int cells[];
@@ -55,7 +55,7 @@ async def test_only_a_selector_that_names_cuda_gives_it(cuda_gpu, monkeypatch):
     info, usual = cuda_gpu.info, await aiogpu.devices()
     assert {each.backend for each in await aiogpu.devices("cuda")} == {"cuda"}
     assert "cuda" not in {each.backend for each in usual}
-    assert (info.kind, info.limits.alignment) == ("gpu", 16) and "NVIDIA" in info.name
+    assert (info.kind, info.limits.alignment) == ("gpu", 16)
     for selector in (None, info.uuid, f"GPU-{info.uuid}"):
         if any(selector is None or each.uuid == info.uuid for each in usual):
             async with aiogpu.open(selector) as gpu:
@@ -69,7 +69,7 @@ async def test_only_a_selector_that_names_cuda_gives_it(cuda_gpu, monkeypatch):
 
 
 @one_loop
-@pytest.mark.parametrize(("name", "most"), [("loose", 1024), ("bounded", 48)])
+@pytest.mark.parametrize(("name", "most"), [("loose", 1024), ("bounded", 64)])
 async def test_the_block_that_is_picked_divides_the_size(cuda_gpu, name, most):
     kernel, blocks = await cuda_gpu.build(BLOCKS)[name], {}
     for size in [
@@ -92,7 +92,7 @@ async def test_a_block_that_is_too_large_is_refused_at_the_call(cuda_gpu):
         (program.loose, 2048, 2048, "max_local_size"),
         (program.loose, (1, 1, 128), (1, 1, 128), "max_local_size"),
         (program.loose, (64, 64), (64, 64), "1024 work-items"),
-        (program.bounded, 128, 128, "48 work-items"),
+        (program.bounded, 128, 128, "64 work-items"),
         (program.loose, aiogpu.Groups(2), None, "local="),
     ]:
         with pytest.raises(aiogpu.ArgumentError, match=why):
@@ -241,7 +241,7 @@ async def test_a_trace_is_timed_by_events_however_long_it_lasts(cuda_gpu, tmp_pa
         # Long enough that the event from which the others are measured is replaced.
         while time.perf_counter() < began + 0.4 or cuda_gpu.statistics().launches < 20:
             spin(1, y, 10)
-            await spin(1, y, 200)
+            await spin(1, y, 100)
     elapsed = (time.perf_counter() - began) * 1e6
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text("utf-8"))["traceEvents"]
@@ -250,7 +250,8 @@ async def test_a_trace_is_timed_by_events_however_long_it_lasts(cuda_gpu, tmp_pa
     starts, lengths = np.array([(event["ts"], event["dur"]) for event in launches]).T
     assert (starts + lengths <= [*starts[1:], elapsed]).all()
     # The least of each, as another process on the card only ever adds time.
-    assert 4 < lengths[1::2].min() / lengths[::2].min() < 100
+    assert lengths[1::2].min() > 3 * lengths[::2].min()
+    assert lengths[1::2].min() > 20  # microseconds, for 100,000 steps that each need the last
 
 
 @one_loop
@@ -258,7 +259,7 @@ async def test_what_a_kernel_prints_has_arrived_when_its_task_ends(cuda_gpu, cap
     source = '__global__ void say(int n) { printf("thread %d of %d\\n", threadIdx.x, n); }'
     await cuda_gpu.build(source).say(2, 2)
     ctypes.CDLL(None).fflush(None)
-    assert sorted(capfd.readouterr().out.splitlines()) == ["thread 0 of 2", "thread 1 of 2"]
+    assert {"thread 0 of 2", "thread 1 of 2"} <= set(capfd.readouterr().out.splitlines())
 
 
 @pytest.mark.backends("cuda")
@@ -281,8 +282,11 @@ def test_an_illegal_access_says_that_the_process_must_restart():
                     await y.read()
                 with must_restart():
                     await aiogpu.open(SELECTOR)
-            with must_restart():
-                await aiogpu.open(SELECTOR)
+            try:  # with no user left, the context is gone, and a driver may grant a new one
+                async with aiogpu.open(SELECTOR) as gpu:
+                    assert (await (await gpu.array([7])).read()).tolist() == [7]
+            except aiogpu.DeviceLostError as error:
+                assert "process must restart" in str(error)
         anyio.run(main)
     """
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in python(script)

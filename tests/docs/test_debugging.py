@@ -26,6 +26,13 @@ def test_opencl_prints():
     assert python(script) == "y[2] = 0\n"
 
 
+@pytest.mark.backends("cuda")
+def test_cuda_prints():
+    script = programs(PAGE)[0].replace('"opencl"', repr(SELECTORS["cuda"]))
+    script = script.replace("build(SOURCE)", f"build({block('cuda')!r})")
+    assert python(script) == "y[2] = 0\n"
+
+
 @pytest.mark.backends("vulkan")
 @pytest.mark.needs(absent.VALIDATION_LAYER)
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_it_takes_each_of_our_awaitables(plain):
     assert blocking(graph.replay()) is blocking(plain.fence()) is blocking(plain.drain()) is None
     pinned = blocking(plain.pinned(64, "i4"))
     assert (blocking(other.read(out=pinned)) == 1).all()
-    assert plain.info in blocking(aiogpu.devices())
+    assert plain.info in blocking(aiogpu.devices(plain.backend))
 
 
 def test_a_whole_program_runs_in_it(selector):

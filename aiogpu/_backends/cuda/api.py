@@ -5,6 +5,7 @@ from typing import Any
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 
 OUT_OF_MEMORY = 2
+_UNAVAILABLE = 46
 NO_DEVICE = 100
 _VERSION = 12000  # of the functions that the player declares
 # After these, every call in the process fails, other libraries' too.
@@ -15,6 +16,7 @@ _CAUSES = {
     710: "a kernel's assertion failed",
     716: "a kernel used a misaligned address",
 }
+_sticky_seen: set[int] = set()
 
 
 class DriverError(Exception):
@@ -64,6 +66,8 @@ def classify(status: int, doing: str) -> Error:
     error: Error
     if status in _STICKY:
         return lost(status, doing)
+    if status == _UNAVAILABLE and _sticky_seen:  # all that the driver says once the context is gone
+        return lost(min(_sticky_seen), doing)
     if status == OUT_OF_MEMORY:
         error = OutOfMemoryError(
             f"the driver ran out of memory while {doing} ({name}); release buffers or use smaller "
@@ -82,6 +86,7 @@ def classify(status: int, doing: str) -> Error:
 def lost(status: int, doing: str) -> DeviceLostError:
     name, cure = status_name(status), "Close it and open it anew"
     if status in _STICKY:
+        _sticky_seen.add(status)
         cure = "CUDA does not recover from that, in any library: the process must restart"
     cause = f", as {_CAUSES[status]}" if status in _CAUSES else ""
     error = DeviceLostError(f"the device failed while {doing} ({name}){cause}. {cure}")
