@@ -30,6 +30,12 @@ class CudaBench:
     def __init__(self, folder, compute_capability=90):
         self.builder = Builder(target(compute_capability), str(folder), self._load)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.builder.close()
+
     def _load(self, part):
         return {signature.name: (signature, part.binary) for signature in part.signatures}
 

@@ -26,9 +26,9 @@ _MATHS = {
     "M_2_SQRTPI": "1.12837916709551257390",
     "M_SQRT2": "1.41421356237309504880",
     "M_SQRT1_2": "0.707106781186547524401",
-    "INFINITY": "((float)HUGE_VAL)",
+    "INFINITY": "__int_as_float(0x7f800000)",
     "HUGE_VALF": "INFINITY",
-    "HUGE_VAL": "(1e300 * 1e300)",
+    "HUGE_VAL": "((double)INFINITY)",
     "NAN": "__int_as_float(0x7fc00000)",
 }
 _FUNCTIONS = (
@@ -120,7 +120,8 @@ def _headers() -> dict[str, str]:
         usings = "".join(f"using ::{name};\n" for name in names.split())
         if stem in ("stdint", "limits", "float"):
             # CUDA's own come first, or they would warn of our macros when they are included later.
-            text = f"#if __has_include(<cuda/std/c{stem}>)\n#include <cuda/std/c{stem}>\n#endif\n{text}"
+            own = f"<cuda/std/c{stem}>"
+            text = f"#if __has_include({own})\n#include {own}\n#endif\n{text}"
         headers[f"{stem}.h"] = f"#pragma once\n{text}"
         headers[f"c{stem}"] = f"#pragma once\n#include <{stem}.h>\nnamespace std {{\n{usings}}}\n"
     return headers

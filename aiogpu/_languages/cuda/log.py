@@ -51,6 +51,11 @@ def _plain(log: str) -> str:
 
 
 def _cure(log: str) -> str:
+    # These come first, as a kernel with an unknown type is taken for a variable of the host.
+    if 'identifier "half" is undefined' in log or 'identifier "__half" is undefined' in log:
+        return "Half precision needs `#include <cuda_fp16.h>`."
+    if re.search(r'identifier "u?int\d++_t" is undefined', log):
+        return "Integers of a fixed width need `#include <stdint.h>`."
     if re.search(r"cub[/\\]device[/\\]|thrust[/\\]system[/\\]", log) and "JIT mode" in log:
         return (
             "NVRTC compiles no host code, which this header has. Of CUB, include single headers "
@@ -74,8 +79,4 @@ def _cure(log: str) -> str:
             f"If a kernel needs {name}, pass it in headers= or name its folder in include_dirs=. "
             "NVRTC can't use the host's own headers."
         )
-    if 'identifier "half" is undefined' in log or 'identifier "__half" is undefined' in log:
-        return "Half precision needs `#include <cuda_fp16.h>`."
-    if re.search(r'identifier "u?int\d++_t" is undefined', log):
-        return "Integers of a fixed width need `#include <stdint.h>`."
     return ""

@@ -63,7 +63,7 @@ class Wrapper:
         self.source = "\n".join([f"{head}({', '.join(self._parameters)}) {{", *body, "}\n"])
 
     def _write(self, reflection: Json, constants: Mapping[str, int]) -> list[str]:
-        code, name, wanted = self._code, self.signature.name, self.signature.parameters
+        code, name = self._code, self.signature.name
         function = code.entry(name)
         if code.globals is not None:
             self._add_globals(code.globals, reflection["parameters"], constants)
@@ -74,7 +74,13 @@ class Wrapper:
             place = _Place(arguments[-1], variable["type"], "")
             self._places["value", variable["name"]].append(place)
             self._add(variable["name"], place, declared.type)
-        keys = [self._key(each) for each in wanted]
+        # What CUDA can't be given is no loss to a kernel that does not use it.
+        wanted = [each for each in self.signature.parameters if not each.unused or self._key(each)]
+        keys = []
+        for each in wanted:
+            if (key := self._key(each)) is None:
+                raise UnsupportedError(f"CUDA has no argument for {each.name!r}")
+            keys.append(key)
         for key, count in Counter(keys).items():
             if count != len(self._places[key]):
                 raise UnsupportedError(f"it has several parameters named {key[1]!r}")
@@ -142,11 +148,11 @@ class Wrapper:
     def _is_named(parameter: Parameter, kind: str, name: str) -> bool:
         return parameter.kind == kind and name in _spellings(parameter.name)
 
-    def _key(self, parameter: Parameter) -> tuple[str, str]:
+    def _key(self, parameter: Parameter) -> tuple[str, str] | None:
         for name in _spellings(parameter.name):
             if self._places.get((parameter.kind, name)):
                 return parameter.kind, name
-        raise UnsupportedError(f"CUDA has no argument for {parameter.name!r}")
+        return None
 
     def _take(self, parameter: Parameter, place: _Place) -> Parameter:
         argument, target = f"aiogpu_argument{len(self._parameters)}", place.target
