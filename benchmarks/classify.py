@@ -16,11 +16,12 @@ from typing import Any
 from benchmarks.classify_load import PhotoOrder
 from benchmarks.measure import Row, carrying_on, failures, print_table
 from benchmarks.service import CONNECTING, PROCESSES, p99_ms
-from benchmarks.service_load import LEAD, Connection, request, run_in
+from benchmarks.service_load import Connection, request, run_in
 from benchmarks.service_process import server
 
 CONNECTIONS = 64
 ROUNDS = 3
+LEAD = 0.35  # seconds before each measured stretch: the slowest way's first answers take long
 TARGETS = {"unbatched": 2, "by-hand": 1}  # times the rate of the quickest way of each kind
 
 
@@ -34,7 +35,7 @@ async def measure(port: int, clients: ProcessPoolExecutor, seconds: float) -> di
     async def load(way: str, seconds: float) -> list[float]:
         start = time.monotonic() + CONNECTING + LEAD
         share = CONNECTIONS // PROCESSES
-        order = PhotoOrder(port, way, 1, share, start, start + seconds, photos=photos)
+        order = PhotoOrder(port, way, 1, share, start, start + seconds, lead=LEAD, photos=photos)
         return (await run_in(clients, PROCESSES, order)).latencies
 
     await load("ceiling", seconds / 2)  # the clients' processes start

@@ -115,7 +115,8 @@ async def _compare(
         hand.shift(size, result if fn is doubled else their_middle, their_y)
         hand.wait()
 
-    times = await interleave(10, 30, ours=ours, theirs=partial(asyncio.to_thread, by_hand))
+    rounds = (10, 30) if gpu.info.kind == "gpu" else (3, 10)
+    times = await interleave(*rounds, ours=ours, theirs=partial(asyncio.to_thread, by_hand))
     with carrying_on(f"tracing a call of {library}"):
         async with gpu.trace() as trace:
             await ours()

@@ -53,6 +53,7 @@ class Order:
     start: float  # of the measured time; sending begins sooner
     end: float
     rate: float | None = None  # requests a second, whatever is answered. None: one after another
+    lead: float = LEAD
 
     def cases(self) -> list[Case]:
         """No two in flight are alike, so a mix-up shows."""
@@ -99,7 +100,7 @@ async def _run(order: Order) -> Tally:
     idle = [await Connection.open(order.port) for _ in range(order.connections)]
     # A busy server accepts one connection a turn, and that wait is no request's latency.
     await asyncio.gather(*(connection.ask(request("GET", "/none")) for connection in idle))
-    await asyncio.sleep(order.start - LEAD - time.monotonic())
+    await asyncio.sleep(order.start - order.lead - time.monotonic())
 
     async def one(connection: Connection) -> None:
         (question, is_right), sent = next(cases), time.monotonic()
