@@ -23,13 +23,14 @@ _ENOUGH_TO_GUESS = 1 << 20
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A later gpu.build finds the result if its device and options are the same."
     add = parser.add_argument
-    add("files", metavar="FILE", nargs="+", type=Path, help="OpenCL C, GLSL, Slang or SPIR-V")
+    add("files", metavar="FILE", nargs="+", type=Path, help="OpenCL C, CUDA, GLSL, Slang or SPIR-V")
     add("--device", metavar="SELECTOR", help="default: AIOGPU_DEVICE, else the best for each file")
     add("--language", choices=LANGUAGES, help="default: guessed")
     for flag, name, form, kind, meaning in (
         ("-D", "defines", "NAME[=VALUE]", _define, "define a macro"),
         ("-I", "include_dirs", "DIR", str, "look for includes here too"),
         ("--constant", "constants", "NAME=VALUE", _constant, "set a specialisation constant"),
+        ("--instance", "instances", "NAME", str, "of a CUDA template, such as 'scale<float>'"),
         ("--option", "options", "OPTION", str, "for the compiler, as in --option=-cl-mad-enable"),
     ):
         add(flag, dest=name, metavar=form, type=kind, help=meaning, action="append", default=[])
@@ -54,7 +55,7 @@ async def _build_all(options: argparse.Namespace) -> bool:
                 opened = opening.open(selector, cache_dir=options.cache_dir)
                 devices[selector] = await stack.enter_async_context(opened)
             except Error as error:
-                # The files of the other backend can still be checked.
+                # The files of the other backends can still be checked.
                 started.update({path: error for path in paths if selectors[path] == selector})
         for path in paths:
             if path not in started:
@@ -79,6 +80,7 @@ def _start(gpu: Device, path: Path, options: argparse.Namespace) -> Program | Er
             defines=dict(options.defines),
             include_dirs=options.include_dirs,
             options=options.options,
+            instances=options.instances,
             constants=dict(options.constants),
             split=options.split,
             timeout=options.timeout,

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo
+from aiogpu._backends.registry import BACKENDS
 from aiogpu._cli import output
 
 
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> bool:
-    found = discovery.discover()
+    found = discovery.discover(BACKENDS)
     devices = discovery.labelled(found.devices)
     if options.json:
         output.line(json.dumps([_details(*device) for device in devices], indent=2))

@@ -13,7 +13,7 @@ from importlib import metadata
 
 from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.registry import BACKENDS, descriptor_of
+from aiogpu._backends.registry import BACKENDS, USUAL, descriptor_of
 from aiogpu._building.cache import cache_directory
 from aiogpu._building.languages import TITLES
 from aiogpu._building.shaders.locate import COMPILED_LANGUAGES, find_compiler
@@ -110,9 +110,13 @@ def _check(selector: str, info: DeviceInfo) -> bool:
         output.line(outcome.printed, stderr=True)
     if not outcome.problem:
         output.line(_GOOD, title)
-        return True
-    _fail(title, outcome.problem, (outcome.death and _try_alone(selector, info)) or _cure(info))
-    return False
+    elif outcome.reply.get("has_cure"):
+        _fail(title, outcome.problem)
+    else:
+        _fail(title, outcome.problem, (outcome.death and _try_alone(selector, info)) or _cure(info))
+    for is_well, finding in outcome.reply.get("findings", ()):
+        output.line(_GOOD if is_well else _NOTE, finding)
+    return not outcome.problem
 
 
 def _try_alone(selector: str, info: DeviceInfo) -> str:
@@ -155,12 +159,13 @@ def _check_cache() -> None:
 
 
 def _check_together(working: list[DeviceInfo]) -> None:
-    """Without a backend's name, `open` loads all drivers, and they may not bear each other."""
+    """Without a backend's name, `open` loads several drivers, which may not bear each other."""
     best = {info.backend: info for info in reversed(working)}
     names = " or ".join(repr(backend) for backend in sorted(best))
     cure = f"Load one backend alone: pass {names} to aiogpu.open(), or set AIOGPU_DEVICE to it."
     title = "the drivers of all backends in one process"
-    outcome = _ask("all drivers together", list(BACKENDS), list(best.values()))
+    loaded = [name for name in BACKENDS if name in USUAL or name in best]
+    outcome = _ask("all drivers together", loaded, list(best.values()))
     if outcome.problem:
         _fail(title, outcome.problem, cure if best else "")
         return

@@ -15,7 +15,8 @@ from aiogpu._backends import discovery
 from aiogpu._backends.info import DeviceInfo, Limits
 from aiogpu._backends.registry import descriptor_of
 from aiogpu._building.records import pack_target, unpack_target
-from aiogpu._errors import DeviceNotFoundError, Error
+from aiogpu._cli import nvrtc
+from aiogpu._errors import DeviceNotFoundError, Error, UnsupportedError
 
 Report = Callable[..., None]
 
@@ -53,6 +54,14 @@ def _answer(request: dict[str, Any], cache: str, report: Report) -> None:
             report(no_default=str(error))
     for wanted in map(unpack_info, request["devices"]):
         info = discovery.select(wanted)
+        uses_nvrtc = descriptor_of(info.backend).toolchain.driver_language == "cuda"
+        if uses_nvrtc and len(request["backends"]) == 1:
+            report(step="trying NVRTC")
+            try:
+                report(findings=nvrtc.findings(info))
+            except UnsupportedError as error:
+                report(problem=str(error), has_cure=True)
+                return
         anyio.run(_try_device, info, cache, report)
 
 

@@ -39,11 +39,12 @@ def _make_parser() -> _Parser:
     add = parser.add_argument
     add("name", nargs="?", help="the program's variable; without it, each kernel gets its own")
     add("--device", metavar="VARIABLE", help="the device, if several are open")
-    add("--only", choices=list(BACKENDS), help="skip the cell on the other backend")
+    add("--only", choices=list(BACKENDS), help="skip the cell on the other backends")
     written = [name for name in LANGUAGES if name != "spirv"]  # a cell holds text
     add("--language", choices=written, help="guessed if left out")
     add("-D", dest="defines", action="append", default=[], metavar="NAME[=VALUE]", help="a define")
     add("-I", dest="folders", action="append", default=[], metavar="FOLDER", help="for includes")
+    add("--instance", action="append", default=[], metavar="NAME", help="such as scale<float>")
     add("--options", default="", help='for the compiler, as in --options="-cl-mad-enable"')
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for the compiler")
     return parser
@@ -87,6 +88,9 @@ class _Magic:
             self.parser.error(f"{name!r} can't be the name of a variable")
         if type(self._shell.user_ns.get(name)) is Device:
             self.parser.error(f"the program would replace the device {name!r}; use --device {name}")
+        if arguments.instance and name is None:
+            first = arguments.instance[0]
+            self.parser.error(f"with --instance, name the program, to reach program[{first!r}]")
         for define in arguments.defines:
             # IPython expands nothing on a line where one name is unknown, and does not say so.
             if (left := _BRACED_NAME.search(define)) and left[1] not in self._shell.user_ns:
@@ -101,6 +105,7 @@ class _Magic:
             defines={key: value if equals else "1" for key, equals, value in pairs},
             include_dirs=[*arguments.folders, "."],
             options=arguments.options,
+            instances=arguments.instance,
             timeout=arguments.timeout,
         )
         return _CellBuild(program, name, self._shell.user_ns)

@@ -86,7 +86,8 @@ def test_a_driver_that_brings_another_down_is_told_from_it(run, bad_manifest, in
     ("order", "cure"),
     [(["opencl", "vulkan"], "AIOGPU_DEVICE"), (["vulkan", "opencl"], "aiogpu.devices() first")],
 )
-def test_drivers_that_crash_only_together_are_reported(run, in_probes, order, cure):
+def test_drivers_that_crash_only_together_are_reported(run, in_probes, without, order, cure):
+    without("cuda")
     in_probes(f"ORDER = {order}{BOTH_CRASH}")
     status, out, _ = run("doctor")
     assert status == 0

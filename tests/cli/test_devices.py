@@ -22,7 +22,8 @@ BACKENDS["vulkan"] = replace(BACKENDS["vulkan"], checkup=checkup)
 """
 
 
-def test_json_lists_what_the_library_does_with_selectors_that_pick_them(run):
+def test_json_lists_what_the_library_does_with_selectors_that_pick_them(run, without):
+    without("cuda")
     status, out, _ = run("devices", "--json")
     listed, devices = json.loads(out), anyio.run(aiogpu.devices)
     assert status == 0
@@ -36,7 +37,7 @@ def test_json_lists_what_the_library_does_with_selectors_that_pick_them(run):
 def test_the_table_shows_a_name_as_it_is(run, monkeypatch):
     name = "Card [bold]9[/red] :smile:"
     card = dataclasses.replace(discovery.select("vulkan"), name=name, memory=3 << 29)
-    monkeypatch.setattr(discovery, "discover", lambda: discovery.Discovery([card]))
+    monkeypatch.setattr(discovery, "discover", lambda _: discovery.Discovery([card]))
     status, out, _ = run("devices")
     assert status == 0
     assert out.splitlines()[1].startswith(f"vulkan:0  {name}")
@@ -44,7 +45,7 @@ def test_the_table_shows_a_name_as_it_is(run, monkeypatch):
 
 
 def test_no_device_is_an_empty_list_and_advice(run, without):
-    without("opencl", "vulkan")
+    without("opencl", "vulkan", "cuda")
     assert run("devices", "--json") == (0, "[]\n", "")
     assert "pocl-opencl-icd" in run("devices")[2]
     status, out, _ = run("doctor")

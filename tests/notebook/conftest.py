@@ -1,10 +1,10 @@
 import pytest
 
-from tests.conftest import SELECTORS
+from tests.conftest import BACKENDS, SELECTORS
 from tests.notebook.kernel import started
 
 
-@pytest.fixture(scope="module", params=list(SELECTORS))
+@pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     return request.param
 

@@ -86,7 +86,8 @@ def _manager():
 def started(selector, folder):
     manager = _manager()
     manager.connection_file = str(folder / "connection.json")
-    settings = {"AIOGPU_DEVICE": selector, "IPYTHONDIR": str(folder), "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    settings = {"AIOGPU_DEVICE": selector, "IPYTHONDIR": str(folder), "PYTHONPATH": path}
     manager.start_kernel(cwd=str(folder), env=os.environ | settings)
     client = manager.client()
     try:

@@ -60,7 +60,8 @@ async def test_a_program_shows_in_every_state(gpu):
     source = kernels.source(gpu.backend, "add")
     program = gpu.build(source)
     assert "pending" in Page(program).text
-    assert "int *y, int value, uint n" in Page(await program).text
+    unsigned = "unsigned int" if gpu.backend == "cuda" else "uint"
+    assert f"int *y, int value, {unsigned} n" in Page(await program).text
     program = gpu.build(source)
     assert program.withdraw() and "withdrawn" in Page(program).text
 

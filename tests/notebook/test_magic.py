@@ -11,9 +11,10 @@ layout(binding = 0) buffer Y { int y[]; };
 void main() {
     y[0] = VALUE;
 }""",
+    "cuda": "__global__ void put(int *y) {\n    y[0] = VALUE;\n}",
 }
-KERNEL = {"opencl": "put", "vulkan": "main"}
-OTHER = {"opencl": "vulkan", "vulkan": "opencl"}
+KERNEL = {"opencl": "put", "vulkan": "main", "cuda": "put"}
+OTHER = {"opencl": "vulkan", "vulkan": "opencl", "cuda": "opencl"}
 
 
 def result(notebook, kernel):
@@ -102,6 +103,23 @@ def test_a_cell_for_the_other_backend_is_skipped(notebook, backend):
     notebook.ok("assert 'skipped' not in globals()")
 
 
+@pytest.mark.backends("opencl")
+@pytest.mark.parametrize("backend", ["opencl"], indirect=True)
+def test_a_cuda_cell_is_skipped_without_cuda(notebook):
+    notebook.ok("%%aiogpu skipped --only cuda --instance put<int>\nnot even code")
+    notebook.ok("assert 'skipped' not in globals()")
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_instances_of_a_template_are_reached_by_their_names(notebook):
+    source = "template <class T, int N> __global__ void put(T *y) { y[0] = N; }"
+    notebook.ok(
+        f"%%aiogpu mine --only cuda --instance put<int,3> --instance 'put<int, 4>'\n{source}"
+    )
+    assert [result(notebook, f"mine['put<{each}>']") for each in ("int,3", "int, 4")] == [3, 4]
+
+
 def test_among_several_devices_one_must_be_picked(notebook, backend):
     notebook.ok("second = await aiogpu.open()")
     try:
@@ -122,6 +140,7 @@ def test_among_several_devices_one_must_be_picked(notebook, backend):
         ("--device np", "'np' is none"),
         ("gpu", "use --device gpu"),
         ("-D N={unset}", "no variable 'unset'"),
+        ("--instance put<int>", "name the program"),
         ("-D 'open", "No closing quotation"),
     ],
 )
