@@ -22,6 +22,7 @@ from fastapi import FastAPI, Request
 from PIL import Image
 
 import aiogpu
+from benchmarks.classify_load import TOLERANCE
 from benchmarks.measure import carrying_on, failures
 from benchmarks.service_process import serve_from_arguments
 from examples import classify as example
@@ -136,7 +137,7 @@ async def serve(selector: str | None, listener: socket.socket, model: str) -> No
                 del ways[name]
                 # Twice, which also reaches all the threads of `to_thread`, for their cuDNN plans.
                 got = await asyncio.gather(*map(way, 2 * images))
-                np.testing.assert_allclose(got, 2 * expected, rtol=0.05, atol=1e-5)
+                np.testing.assert_allclose(got, 2 * expected, rtol=TOLERANCE, atol=1e-5)
                 ways[name] = way
 
         async def no_model(image: np.ndarray) -> np.ndarray:
