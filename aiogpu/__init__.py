@@ -1,4 +1,4 @@
-"""Awaitable GPU work on OpenCL and Vulkan, for asyncio, uvloop and trio."""
+"""Awaitable GPU work on OpenCL, Vulkan and CUDA, for asyncio, uvloop and trio."""
 
 from aiogpu._api.blocking import blocking
 from aiogpu._api.buffer import Buffer

@@ -19,8 +19,11 @@ from aiogpu._core import Op, View
 from aiogpu._engine.allocation import obtain
 from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
+from aiogpu._engine.host_commands import fence_on
 from aiogpu._engine.transfers import download, upload
 from aiogpu._errors import ArgumentError
+from aiogpu._interop.sharing import sharing_of
+from aiogpu._interop.tensors import device_of, export
 from aiogpu._loops.loops import checkpoint
 from aiogpu._loops.stage import current_stage, in_turn
 
@@ -94,6 +97,11 @@ class Buffer(View):
         """Queues a copy from a buffer of the same shape and dtype on the same device."""
         return self._queue("copy", _copy, other)
 
+    def fence(self) -> Task:
+        """Ends when the work queued so far on these bytes has. It raises if they are spoiled."""
+        engine = self._engine
+        return Task(engine, fence_on(engine, self, engine.stream("a fence")))
+
     def __getitem__(self, index: slice) -> Buffer:
         """A view of a range along the first axis."""
         live(self)
@@ -154,6 +162,26 @@ class Buffer(View):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise ArgumentError("a buffer's contents are on the device; use `await buffer.read()`")
 
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """For `torch.from_dlpack` and the like, on CUDA. Await `fence()` first: it never waits."""
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(
+                "a buffer is only shared where it lies; copy the consumer's array, or for one on "
+                "the host use `await buffer.read()`"
+            )
+        versioned = max_version is not None and max_version[0] >= 1
+        return export(sharing_of(self._engine, Buffer).regions, self, stream, versioned)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device_of(self._engine)
+
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a buffer can't be pickled or copied; use `read` or `copy_from`")
 
@@ -191,6 +219,19 @@ async def allocate(engine: Engine, shape: Any, dtype: Any) -> Buffer:
     if engine.core.must_yield():
         await in_turn(checkpoint())
         engine.check()
+    return buffer
+
+
+async def from_host(engine: Engine, host: ArrayLike) -> Buffer:
+    stream = engine.stream("an upload")
+    array = hosts.as_array(host)
+    buffer = allocate_now(engine, array.shape, array.dtype)
+    if buffer is None:
+        buffer = await allocate(engine, array.shape, array.dtype)
+        stream = engine.stream("an upload")
+    await upload(engine, buffer, array, stream, True)
+    if (item := current_stage()) is not None:
+        await item.before_return()
     return buffer
 
 

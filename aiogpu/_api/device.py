@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._api import display
 from aiogpu._api.async_only import AsyncOnly
-from aiogpu._api.buffer import Buffer, allocate, allocate_now
+from aiogpu._api.buffer import Buffer, allocate, allocate_now, from_host
+from aiogpu._api.foreign import Foreign
 from aiogpu._api.graph import Graph
 from aiogpu._api.pinned import allocate_pinned
 from aiogpu._api.program import Module, Program
@@ -23,14 +24,14 @@ from aiogpu._api.statistics import Statistics, statistics_of
 from aiogpu._api.stream import Stream
 from aiogpu._api.task import Task
 from aiogpu._api.trace import Trace
-from aiogpu._arguments import hosts, sources
+from aiogpu._arguments import sources
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._engine.builds import Build
 from aiogpu._engine.closing import close
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.engine import Engine
-from aiogpu._engine.transfers import upload
 from aiogpu._errors import ArgumentError
+from aiogpu._interop.sharing import sharing_of
 from aiogpu._loops import interrupts
 from aiogpu._loops.stage import current_stage
 
@@ -149,17 +150,24 @@ class Device(AsyncOnly):
 
     async def array(self, host: ArrayLike) -> Buffer:
         """A buffer with a copy of any array-like or CPU tensor."""
-        engine = self._engine
-        stream = engine.stream("an upload")
-        array = hosts.as_array(host)
-        buffer = allocate_now(engine, array.shape, array.dtype)
-        if buffer is None:
-            buffer = await allocate(engine, array.shape, array.dtype)
-            stream = engine.stream("an upload")
-        await upload(engine, buffer, array, stream, True)
-        if (item := current_stage()) is not None:
-            await item.before_return()
+        return await from_host(self._engine, host)
+
+    def adopt(self, array: object) -> Buffer:
+        """A buffer on another library's device memory, which it keeps alive.
+
+        It takes a contiguous `pyopencl.array.Array` of this context, or on CUDA a DLPack tensor.
+        Work on it follows what that library had queued.
+        """
+        buffer: Buffer = sharing_of(self._engine, Buffer).adopt(array)
         return buffer
+
+    def foreign(self, fn: Callable[..., Any], library: str) -> Callable[..., Task]:
+        """A callable that queues `fn` as one command, to be called on a thread.
+
+        `library` is "pyopencl" on OpenCL, "torch" or "cupy" on CUDA, or "numpy" anywhere. `fn` gets
+        buffers as its arrays, and awaiting the task gives the result with its arrays as buffers.
+        """
+        return Foreign(self._engine, fn, library)
 
     async def pinned(self, shape: Shape, dtype: DTypeLike) -> np.ndarray:
         """An uninitialised, page-locked NumPy array, which transfers move without staging."""

@@ -33,7 +33,7 @@ class _PinnedMemory:
         self._engine = weakref.ref(engine)
         with lock:  # or another thread could close the device before it knows of this
             engine.pins[id(self)] = view._take_lease()
-            engine.driver.pin(+1)
+            self._pin = engine.driver.pin()
             engine.check()
         allocation, offset, _ = view._address()
         self.__array_interface__ = {
@@ -46,4 +46,4 @@ class _PinnedMemory:
     def __del__(self) -> None:
         if (engine := self._engine()) is not None:
             del engine.pins[id(self)]
-        self._driver.pin(-1)
+        self._driver.unpin(self._pin)

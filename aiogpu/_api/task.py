@@ -36,7 +36,7 @@ class Task(Handle):
         with lock:
             return self._engine.withdraw(self._command)
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any, None, Any]:
         engine, command = self._engine, self._command
         if not engine.core.submit_awaited(command):
             # A pipeline's stage that awaits its launch may read the state next, so it keeps its
@@ -56,7 +56,7 @@ class Task(Handle):
     def _failure(self) -> Failure | None:
         """Of an ended task: what fails the work that waits for it."""
         if self._command.status == "withdrawn":
-            return Failure(self._engine.error_of(self._command))
+            return Failure(self._engine.withdrawal())
         failure: Failure | None = self._command.failure
         return failure
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._core import View
 from aiogpu._errors import ArgumentError
 
 _MAX_RECORD = 1 << 20
@@ -90,6 +91,8 @@ def as_array(host: Any) -> np.ndarray:
     if isinstance(host, np.ma.MaskedArray):
         raise ArgumentError("a device can't hold a mask; pass `array.filled(value)`")
     try:
+        if isinstance(host, View):
+            return np.asarray(host)  # which it refuses, with the cure
         if isinstance(host, bytes):
             return np.frombuffer(host, np.uint8)
         if hasattr(host, "__dlpack__") and not isinstance(host, np.ndarray):
@@ -98,7 +101,7 @@ def as_array(host: Any) -> np.ndarray:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise ArgumentError(
             f"this {type(host).__name__} can't be read as an array on the host ({error}); "
-            "pass a NumPy array, a regular list or a CPU tensor"
+            "pass a NumPy array, a regular list or a CPU tensor. `gpu.adopt` takes one on a device"
         ) from error
 
 

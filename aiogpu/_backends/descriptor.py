@@ -48,7 +48,8 @@ class Descriptor:
     title: str  # for people
     languages: tuple[str, ...]  # a source whose language can't be told is taken for the first
     libraries: tuple[str, ...] = ()  # whose arrays can lie in its memory
-    # Programs look their sources up by a device's backend, so a new one is used only if it is named.
+    has_dlpack: bool = False
+    # Programs look their sources up by a device's backend, so a new one has to be named.
     listed_by_default: bool = True
 
     rounds_up: bool = False  # a launch's size, to whole groups; else it must be exact

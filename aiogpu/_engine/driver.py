@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from aiogpu._backends.discovery import open_backend
 from aiogpu._backends.info import DeviceInfo
@@ -29,7 +30,7 @@ class Driver:
         self.backend = backend = open_backend(info, context)
         self.player = backend.player
         self.is_cpu = info.kind == "cpu"
-        self._allocations: set[Allocation] = set()
+        self._allocations: dict[Allocation, Callable[[Any], None]] = {}  # and what frees each
         try:
             self.staging = self.allocate(STAGING_BYTES, host=True)
         except Error:
@@ -37,12 +38,12 @@ class Driver:
             raise
         self.builder = Builder(info._target, cache_dir, backend.load)
         self.stopping = threading.Event()
-        self.stopped = threading.Event()  # idle, and all freed but pinned arrays still in use
+        self.stopped = threading.Event()  # idle, and all freed but what is pinned
         self.pid = os.getpid()
         self.exiting = False
         # The keeper calls this when there is news, with whether a loop's turn is overdue.
         self.tend: Callable[[bool], object] = bool
-        self._pins = 0
+        self._pins: dict[object, Allocation | None] = {}
         self._may_close = False
         self._playing = start_thread("player", self.player.play)
         start_thread("keeper", self._keep)
@@ -50,6 +51,7 @@ class Driver:
         # Some for each direction, so that uploads and downloads don't wait for one another.
         each = max(2, min(_MOST_COPIERS, cores() * 3 // 8))
         self.copiers = (Threads("uploader", each), Threads("downloader", each))
+        self.callers: list[Threads] = []  # of other libraries, made when one is first used
         # Apart from the allocator, because a release may wait for whatever kernel is running.
         self.releaser = Threads("releaser")
         backend.garbage.wake = lambda: self.releaser.run(backend.garbage.collect)
@@ -58,20 +60,29 @@ class Driver:
     def allocate(self, size: int, host: bool) -> Allocation:
         """Blocking."""
         allocation = self.backend.allocate(size, host)
-        self._allocations.add(allocation)
+        self.own(allocation, self.backend.free)
         return allocation
+
+    def own(self, allocation: Allocation, free: Callable[[Any], None]) -> None:
+        """It is freed at `release`, or else when the device closes."""
+        self._allocations[allocation] = free
 
     def release(self, allocation: Allocation) -> None:
         self.releaser.run(lambda: self._free(allocation))
 
-    def pin(self, change: int) -> None:
-        """Counts pinned arrays, whose memory outlives the device. Safe from a destructor."""
+    def pin(self, allocation: Allocation | None = None) -> object:
+        """For an array that may outlive the device: keeps this allocation, and all on the host."""
+        self._pins[pin := object()] = allocation
+        return pin
 
-        def count() -> None:
-            self._pins += change
+    def unpin(self, pin: object) -> None:
+        """Safe from a destructor."""
+
+        def forget() -> None:
+            del self._pins[pin]
             self._close_if_unpinned()
 
-        self.releaser.run(count)
+        self.releaser.run(forget)
 
     def shut_down(
         self, at_rest: Callable[[], object] = bool, done: Callable[[], object] = bool
@@ -94,6 +105,11 @@ class Driver:
         try:
             self.builder.close()
             self.player.stop()
+            for threads in self.callers:  # first, since they use the copiers
+                threads.stop()
+            deadline = time.monotonic() + _EXIT_SECONDS / 2
+            for threads in self.callers:
+                threads.join(max(deadline - time.monotonic(), 0) if self.exiting else None)
             for threads in (self.allocator, *self.copiers):
                 threads.stop()
             self._playing.join()
@@ -103,8 +119,9 @@ class Driver:
             if self.exiting:
                 return  # a loop on a daemon thread may still be using it
             self.player.close()
+            pinned = set(self._pins.values())
             for allocation in list(self._allocations):
-                if not allocation.address:
+                if not allocation.address and allocation not in pinned:
                     self._free(allocation)
             self._may_close = True
             self._close_if_unpinned()
@@ -119,7 +136,7 @@ class Driver:
 
     def _close_if_unpinned(self) -> None:
         if self._may_close and not self._pins:
-            self._pins = -1
+            self._pins[self] = None  # for good, so that it closes only once
             self.backend.garbage.wake = lambda: None
             self.releaser.stop()
             self.backend.garbage.collect()
@@ -128,9 +145,8 @@ class Driver:
             self.backend.close()
 
     def _free(self, allocation: Allocation) -> None:
-        if allocation in self._allocations:
-            self._allocations.remove(allocation)
-            self.backend.free(allocation)
+        if (free := self._allocations.pop(allocation, None)) is not None:
+            free(allocation)
 
 
 @atexit.register

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aiogpu._arguments.views import released
 from aiogpu._backends.info import DeviceInfo
@@ -67,8 +67,9 @@ class Engine:
         self.forked = False
         self.gated = 0  # streams' waits for gates, or for other devices, which may have some
         self.building = self.builds = self.cache_hits = 0
-        # Of builds that keep their news until a turn ends: called with a loop that waits for work.
+        # Of builds and foreign calls that wait for a turn's end: called with a loop that waits.
         self.held_news: Callbacks = {}
+        self.sharing: Any = None  # with other libraries, once there has been any
         self._drained: Callbacks = {}
         key = id(self)
         alive = _engines[key] = weakref.ref(self, lambda _: _engines.pop(key))
@@ -145,12 +146,15 @@ class Engine:
         )
         return Failure(error, command)
 
-    def error_of(self, command: Command) -> Error:
+    def withdrawal(self) -> WithdrawnError:
+        why = ", as the device closed" if self.stopped else ""
+        return WithdrawnError(f"this work was withdrawn before it ran{why}; queue it again")
+
+    def error_of(self, command: Command) -> Exception:
         """The error of a command that failed or was withdrawn, which now counts as seen."""
         failure: Failure | None = command.failure
         if failure is None:
-            why = ", as the device closed" if self.stopped else ""
-            return WithdrawnError(f"this work was withdrawn before it ran{why}; queue it again")
+            return self.withdrawal()
         with lock:
             catch_up()
             failure.mark_seen(command.stream, self.core.seq)

@@ -17,7 +17,7 @@ class Failure:
     def __init__(self, error: Error, command: Command | None = None) -> None:
         self.error = _bare(error)
         self.is_loss = isinstance(error, DeviceLostError)  # of the device whose work it fails
-        self._raised: Callable[[], Error | None] = lambda: None
+        self._raised: Callable[[], Exception | None] = lambda: None
         self.origin = (weakref.ref(command.stream), command.seq) if command else None
         self.context = command.context if command else None
         # The last command whose failure somebody has been told of: by stream, and in any stream.
@@ -32,7 +32,7 @@ class Failure:
         twin.origin, twin.context, twin.seen = self.origin, self.context, self.seen
         return twin
 
-    def first(self) -> Error:
+    def first(self) -> Exception:
         """The error to raise: the same object for as long as anybody holds it.
 
         It isn't kept here, since its traceback would keep its catcher's buffers alive.
@@ -44,7 +44,7 @@ class Failure:
     def began_at(self, stream: StreamState, seq: int) -> bool:
         return self.origin is not None and self.origin[0]() is stream and self.origin[1] == seq
 
-    def error_of(self, stream: StreamState, seq: int) -> Error:
+    def error_of(self, stream: StreamState, seq: int) -> Exception:
         """What the command at this place raises."""
         first = self.first()
         if self.began_at(stream, seq) or self.is_loss:

@@ -20,6 +20,8 @@ from aiogpu._core import (
 from aiogpu._engine.allocation import trim
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure
+from aiogpu._engine.host_commands import when_free
+from aiogpu._engine.mover import Mover
 from aiogpu._engine.pieces import Pieces
 from aiogpu._engine.ring import PIECE
 from aiogpu._errors import DeviceLostError, Error, OutOfMemoryError, WithdrawnError
@@ -43,11 +45,10 @@ class LargeTransfer:
         op = outline("read", "download", uses) if down else outline("write", "upload", uses)
         self.command = engine.core.queue(op, stream, True, fresh)
         self._engine = engine
-        self._allocation, self._offset, self._alone = view._address()
-        self._size, self._dtype = view._end - view._start, view._dtype
+        self._mover = Mover(engine, view, down)
+        self._size, self._dtype = self._mover.size, view._dtype
         self._down = down
-        self._copiers = engine.driver.copiers[down]
-        self._pieces = Pieces(self._copiers, array)
+        self._pieces = Pieces(self._mover.copiers, array)
         self._cancelled = self._retried = self._setting_aside = False
         self._started = 0.0
         engine.on_stop[self._stop] = None
@@ -83,7 +84,7 @@ class LargeTransfer:
             if not command.pending:
                 return False
             if outcomes[0] is None:
-                self._pieces = Pieces(self._copiers, copy)
+                self._pieces = Pieces(self._mover.copiers, copy)
                 engine.core.keep(command)
             self._setting_aside = False
             self._start_if_free()
@@ -103,13 +104,12 @@ class LargeTransfer:
     def _priority(self) -> int:
         return self.command.priority
 
-    def _start_if_free(self, _: object = None) -> None:
+    def _start_if_free(self) -> None:
+        when_free(self._engine, self.command, self._begin)
+
+    def _begin(self) -> None:
         command, core = self.command, self._engine.core
-        if self._setting_aside or not command.pending or self._engine.stopped is not None:
-            return
-        # Looked up each time, as a withdrawal ahead of it can leave it with other dependencies.
-        if (blocker := core.blocker_of(command)) is not None:
-            core.callbacks_of(blocker)[self._start_if_free] = None
+        if self._setting_aside:
             return
         if not self._down:
             core.keep(command)  # like a small upload, it doesn't end a stream's tail
@@ -122,27 +122,7 @@ class LargeTransfer:
         if self.command.failure is not None or self._cancelled or engine.stopped is not None:
             engine.pump.post(partial(self._done, None))
         else:
-            count = -(-self._size // self._piece_size())
-            self._pieces.run(count, self._move_piece, self._priority, self._done)
-
-    def _piece_size(self) -> int:
-        # A middling transfer is cut finer, so that it too keeps several threads busy.
-        size = min(max(-(-self._size // self._copiers.count) + 4096, 1 << 20), PIECE)
-        return size - size % self._dtype.itemsize
-
-    def _move_piece(self, index: int) -> None:
-        ring, dtype = self._engine.ring, self._dtype
-        start = index * self._piece_size()
-        size = min(self._piece_size(), self._size - start)
-        piece, memory = ring.piece()
-        skew = (self._offset + start) & 3  # alike on both sides, or a driver may copy byte by byte
-        device, host = (self._allocation, self._offset + start), (piece, skew)
-        flat = memory[skew : skew + size].view(dtype)
-        if self._down:
-            ring.copy(device, host, size, self._alone)
-            self._pieces.copy(start // dtype.itemsize, flat, into_array=True)
-        elif self._pieces.copy(start // dtype.itemsize, flat, into_array=False):
-            ring.copy(host, device, size, self._alone)
+            self._mover.start(self._pieces, self._priority, self._done)
 
     def _done(self, error: Error | None) -> None:
         command, engine = self.command, self._engine

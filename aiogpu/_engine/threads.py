@@ -44,9 +44,9 @@ class Threads:
         for _ in self._threads:
             self._jobs.put((float("inf"), next(self._order), None))
 
-    def join(self) -> None:
+    def join(self, seconds: float | None = None) -> None:
         for thread in self._threads:
-            thread.join()
+            thread.join(seconds)
 
     def _serve(self) -> None:
         while job := self._jobs.get()[2]:

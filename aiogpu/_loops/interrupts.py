@@ -19,7 +19,7 @@ from typing import Any
 from aiogpu._core import lock
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_FOLDERS = ("_api", "_engine", "_loops", "_tracing", "_backends")
+_FOLDERS = ("_api", "_interop", "_engine", "_loops", "_tracing", "_backends")
 _FRAGILE = tuple(os.path.join(_PACKAGE, name) for name in _FOLDERS)
 # These call the user's code, or sleep, and are ready for any exception.
 _STURDY = (os.path.join(_PACKAGE, "_arguments"), os.path.join(_PACKAGE, "_loops", "plain.py"))

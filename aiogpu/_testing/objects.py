@@ -9,7 +9,7 @@ from collections.abc import Callable
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.device import Device
 
-_JOBS = ("player", "keeper", "allocator", "uploader", "downloader", "releaser", "open")
+_JOBS = ("player", "keeper", "allocator", "uploader", "downloader", "releaser", "open", "foreign")
 _THREADS = {f"aiogpu-{job}" for job in _JOBS}
 
 

@@ -20,7 +20,7 @@ class Event:
     """Times are on the core's clock, but `start` and `end` are the device's if `on_device`."""
 
     name: str
-    kind: str  # launch, graph, fill, copy, upload, download or build
+    kind: str  # launch, graph, fill, copy, upload, download, foreign or build
     queued: float
     stream: int = 0  # numbered as they turn up; 0 is the default stream
     priority: int = 0
@@ -73,7 +73,7 @@ class Collector:
 
     def queued(self, command: Command) -> None:
         op, stream = command.op, command.stream
-        if not self.accepting or self._core is None or op is None:
+        if not self.accepting or self._core is None or op is None or op.kind == "fence":
             return
         self.unfinished += 1
         self._core.callbacks_of(command)[self._ended] = None

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from tests import kernels
+from tests import absent, kernels
 from tests.conformance.core import LARGE, has_command_buffers
 
 pytestmark = pytest.mark.anyio
@@ -35,6 +35,8 @@ class Run:
         self.streams = []  # the context in which each is current, the stream, and how to leave it
         self.history = []  # each step, with its task if it has one
         self.reads = 0
+        native = {"opencl": ["pyopencl"], "cuda": ["torch", "cupy"]}.get(gpu.backend, [])
+        self.libraries = ["numpy", *filter(absent.is_installed, native)]
 
     async def prepare(self):
         self.blend = await kernels.kernel(self.gpu, "blend")
@@ -94,6 +96,26 @@ class Run:
     async def queue(self):
         call, step = self.command()
         self.history.append((step, self.somewhere(call)))
+
+    async def call_foreign(self):
+        value = self.random.randrange(2**31)
+        (a, left), (b, right) = self.ranges(2, 1)
+
+        def mix(x, y):
+            y += x
+            y += value
+
+        def step(arrays):
+            mix(arrays[a][left].view("i4"), arrays[b][right].view("i4"))
+
+        source, target = self.buffers[a][left].view("i4"), self.buffers[b][right].view("i4")
+        call = self.gpu.foreign(mix, self.random.choice(self.libraries))
+        task = self.somewhere(call, source.readonly() if value % 2 else source, target)
+        self.history.append((step, task))
+
+    async def fence(self):
+        ((index, where),) = self.ranges(1, 1)
+        self.history.append((len, self.somewhere(self.buffers[index][where].fence)))
 
     async def iterate(self):
         """The same launches each time, which the runtime may notice."""
@@ -200,6 +222,8 @@ class Run:
     async def go(self):
         weights = {
             self.queue: 40,
+            self.call_foreign: 6,
+            self.fence: 2,
             self.iterate: 4,
             self.record: 2,
             self.replay: 10,

@@ -36,6 +36,7 @@ CUDA = Descriptor(
     title="CUDA",
     languages=("cuda", "slang"),
     libraries=("torch", "cupy"),
+    has_dlpack=True,
     listed_by_default=False,
     rounds_up=True,
     picks_local=True,

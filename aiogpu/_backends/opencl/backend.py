@@ -9,7 +9,7 @@ from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.opencl import api, command_buffers, from_source, kernels, player
 from aiogpu._backends.opencl.context import Context, MemoryObject
 from aiogpu._backends.seam import must_share_cores
-from aiogpu._core import Op, Player
+from aiogpu._core import Allocation, Op, Player
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
 
 
@@ -49,8 +49,19 @@ class OpenCLBackend:
         return self.context.allocate(size, host)
 
     def free(self, allocation: MemoryObject) -> None:
-        self._player.release_sub_buffers(allocation)
+        self.release_sub_buffers(allocation)
         self.context.free(allocation)
+
+    def sub_buffer(self, allocation: Allocation, whole: Any, start: int, size: int) -> Any:
+        """Takes and gives a buffer of pyopencl's."""
+        if not self.context.quirks.keeps_sub_buffers:
+            return whole.get_sub_region(start, size)
+        status, handle = self._player.keep_sub_buffer(allocation, start, size)
+        api.check(status, "sharing a buffer")
+        return whole.from_int_ptr(handle)
+
+    def release_sub_buffers(self, allocation: Allocation) -> None:
+        self._player.release_sub_buffers(allocation)
 
     def load(self, part: Part) -> Mapping[str, kernels.Kernel]:
         return self._load(self.context, part)

@@ -1,0 +1,173 @@
+"""A foreign call: a host command that runs a function, and then waits for what that has queued."""
+
+import traceback
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aiogpu._arguments.slots import refuse_slots, snapshot, take_leases
+from aiogpu._arguments.views import live_on
+from aiogpu._core import READ, UPDATE, StreamState, View, clock, lock, outline
+from aiogpu._engine.failures import Failure
+from aiogpu._engine.threads import Threads
+from aiogpu._errors import DeviceLostError, Error
+from aiogpu._interop.crew import Crew
+from aiogpu._interop.library import Session
+from aiogpu._interop.on_numpy import Unsent
+from aiogpu._interop.raised import Raised
+from aiogpu._interop.regions import Loan
+from aiogpu._interop.trees import mapped
+from aiogpu._loops import stage
+
+
+class ForeignCall:
+    """What its task keeps. The function and its arguments are let go when the command ends."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        name: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        stream: StreamState,
+    ) -> None:
+        self.result: Any = None
+        self.unsent: list[Unsent] = []  # among the result
+        self.error: Exception | None = None
+        engine, library, views = crew.engine, crew.library, list[View]()
+
+        def note(value: Any) -> Any:
+            if isinstance(value, View):
+                library.check(live_on(engine, value))
+                views.append(value := snapshot(value))
+            else:
+                refuse_slots([value])
+            return value
+
+        arguments = mapped((args, named), note)
+        job = _Job(self, crew, name, fn, arguments, views)
+        uses = [(v._memory, v._start, v._end, READ if v._readonly else UPDATE) for v in views]
+        with lock:
+            job.command = self.command = engine.core.queue(
+                outline(name, "foreign", uses), stream, True
+            )
+            take_leases(views)  # the command has their memory now
+            crew.add(self.command, job.run)
+
+
+class _Job:
+    def __init__(
+        self,
+        call: ForeignCall,
+        crew: Crew,
+        name: str,
+        fn: Callable[..., Any],
+        arguments: Any,
+        views: list[View],
+    ) -> None:
+        self.command: Any = None
+        self._call = weakref.ref(call)  # if the task is dropped, so is the result
+        self._crew = crew
+        self._name = name
+        self._fn = fn
+        self._arguments = arguments
+        self._views = views
+        self._begin = crew.library.prepare()
+        self._session: Session | None = None
+        self._loans: list[weakref.ref[Loan]] = []
+        self._result: Any = None
+        self._unsent: list[Unsent] = []
+
+    def run(self, thread: Threads) -> None:
+        started = clock()
+        self._finish(thread, started, self.command.context.copy().run(self._invoke))
+        del self  # an exception's traceback leads to this frame, and may last long
+
+    def _finish(self, thread: Threads, started: float, raised: Exception | None) -> None:
+        crew, engine, error = self._crew, self._crew.engine, None
+        with lock:
+            crew.returned()
+        try:
+            if self._session is not None:
+                self._session.finish(raised is None)
+        except Error as failed:
+            error = failed.with_traceback(None)
+        except Exception as bug:  # nothing may wait for ever
+            error = Error(f"a foreign call failed: {bug!r}")
+        if raised is not None:
+            _clear_frames(raised)
+        self._arguments = None  # only now, as the device may have been reading them
+        with lock:
+            crew.done(thread, partial(self._end, raised, error, started))
+            engine.pump.run_now()
+            engine.core.watch_brief_work()
+            engine.pump.run_now()
+
+    def _invoke(self) -> Exception | None:
+        if self.command.failure is not None or self._crew.engine.stopped is not None:
+            return None
+        stage.current.set(None)  # a pipeline's stage is not safe on another thread
+        try:
+            self._session = self._begin(self._views, self.command.priority, self._loans)
+            self._result = self._call_in(self._session)
+        except Exception as error:
+            return error
+        except BaseException as error:  # it must not pass for the awaiting task's own
+            return Error(f"{self._name} raised {error!r}, which a foreign call can't pass on")
+        return None
+
+    def _call_in(self, session: Session) -> Any:
+        def take(value: Any) -> Any:
+            if type(taken := session.take(value)) is Unsent:
+                self._unsent.append(taken)
+            elif isinstance(taken, View) and taken is not value and self._is_readonly(taken):
+                return taken._part(taken._start, taken._end, taken._dtype, taken._shape, True)
+            return taken
+
+        with session.current():
+            args, named = mapped(
+                self._arguments,
+                lambda value: session.lend(value) if isinstance(value, View) else value,
+            )
+            return mapped(self._fn(*args, **named), take)
+
+    def _is_readonly(self, result: View) -> bool:
+        return {view._readonly for view in self._views if view._memory is result._memory} == {True}
+
+    def _end(self, raised: Exception | None, error: Error | None, started: float) -> None:
+        engine, command, call = self._crew.engine, self.command, self._call()
+        for alive in self._loans:
+            if (loan := alive()) is not None and self._session is not None:
+                self._crew.regions.extend(loan, self._session.wait_later())
+        own = raised if self._session is None else error  # the function's may be another device's
+        if isinstance(own, DeviceLostError):
+            engine.lose(own)
+        if command.has_ended():
+            return
+        failure: Failure | None = None
+        if raised is not None:
+            failure = Raised(self._name, raised, command, self._call)
+        elif error is not None or engine.stopped is not None:
+            failure = Failure(error or engine.stopped(), command)  # type: ignore[misc]
+        if call is not None:
+            call.error = raised
+            if failure is None:
+                call.result, call.unsent = self._result, self._unsent
+        self._result, self._unsent = None, []
+        for observer in engine.core.observers if self._session is not None else ():
+            observer.transferred(command, started, clock(), 0)
+        engine.core.end_host(command, failure)
+
+
+def _clear_frames(error: BaseException) -> None:
+    """Or their variables would keep arrays, and so our memory, for as long as the error lasts."""
+    left, seen = [error], set()
+    while left:
+        each = left.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            traceback.clear_frames(each.__traceback__)
+            left += [other for other in (each.__cause__, each.__context__) if other is not None]
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

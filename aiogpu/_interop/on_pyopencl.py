@@ -1,0 +1,183 @@
+"""pyopencl's arrays, on sub-buffers of our memory and with a queue of their own."""
+
+import contextlib
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from ctypes import byref, c_int32, c_size_t, c_void_p
+from functools import cached_property, partial
+from typing import Any, cast
+
+from aiogpu._arguments.hosts import check_dtype
+from aiogpu._backends.opencl import api
+from aiogpu._backends.opencl.backend import OpenCLBackend
+from aiogpu._backends.opencl.context import MemoryObject
+from aiogpu._backends.opencl.loader import import_pyopencl
+from aiogpu._core import View, lock
+from aiogpu._errors import ArgumentError
+from aiogpu._interop.library import check_aligned, loaded
+from aiogpu._interop.regions import Found, Regions
+
+_EXECUTION_STATUS = 0x11D3
+_MOST_POOLED = 512 << 20
+
+
+class OnPyOpenCL:
+    name = "pyopencl"
+    # Its kernels keep their arguments between two calls, and all its arrays share those kernels.
+    at_once = 1
+
+    def __init__(self, regions: Regions) -> None:
+        self.regions = regions
+        self.backend = cast(OpenCLBackend, regions.engine.backend)
+
+    @cached_property
+    def queue(self) -> Any:
+        cl = import_pyopencl()
+        return cl.CommandQueue(cl.Context.from_int_ptr(self.backend.context.handle.value))
+
+    @cached_property
+    def allocator(self) -> Any:
+        """Freeing memory may wait for a running kernel, and pyopencl keeps the GIL meanwhile."""
+        from pyopencl import tools
+
+        return tools.MemoryPool(tools.ImmediateAllocator(self.queue))
+
+    def check(self, view: View) -> None:
+        check_aligned(view)
+
+    def prepare(self) -> Callable[[list[View], int, list[Any]], "_Session"]:
+        return partial(_Session, self)
+
+    def find(self, array: Any) -> tuple[Found, Callable[[], None]] | None:
+        """If it is one of this library's: where it lies, and a wait for the work on it."""
+        if not _is_array(array):
+            return None
+        if not array.flags.c_contiguous:
+            raise ArgumentError(
+                f"a buffer is contiguous and in C order, and this array has strides {array.strides}"
+                "; use the array that it is a view of"
+            )
+        cl, context = import_pyopencl(), self.backend.context
+        if array.context.int_ptr != context.handle.value:
+            raise ArgumentError(
+                "this array belongs to another context; open the device with "
+                "`aiogpu.open(array.context)`"
+            )
+        data, start = array.base_data, array.offset
+        if not array.size:  # it may have no memory, and a kernel must be given some
+            data, start = cl.Buffer(array.context, cl.mem_flags.READ_WRITE, 1), 0
+        if not isinstance(data, cl.MemoryObjectHolder):
+            raise ArgumentError("an array in shared virtual memory can't be a buffer; copy it")
+        parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+        root = data if parent is None else parent
+        start += 0 if parent is None else data.get_info(cl.mem_info.OFFSET)
+        dtype, size = check_dtype(array.dtype), root.get_info(cl.mem_info.SIZE)
+        found = Found(
+            (root.int_ptr, start),
+            tuple(map(int, array.shape)),
+            dtype,
+            math.prod(map(int, array.shape)) * dtype.itemsize,
+            (0, size),
+            partial(_borrow, self.backend, root.int_ptr, size, [data, root]),
+            bool(data.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY),
+        )
+        if found.place[1] + found.size > size:
+            raise ArgumentError("this array reaches past the end of its memory")
+        return found, partial(_wait, self.backend, array.queue, list(array.events))
+
+
+class _Session:
+    def __init__(self, library: OnPyOpenCL, _: list[View], priority: int, loans: list[Any]) -> None:
+        self._library = library
+        self._loans = loans
+        self._wait = partial(_wait, library.backend, library.queue, ())
+        self._waits: list[Callable[[], None]] = [self._wait]
+        pool = library.allocator
+        if pool.managed_bytes - pool.active_bytes > _MOST_POOLED:
+            pool.free_held()
+
+    def current(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def lend(self, view: View) -> Any:
+        from pyopencl.array import Array
+
+        library, data, offset = self._library, None, 0
+        if view._start < view._end:
+            allocation, start, alone = view._address()
+            handle = cast(MemoryObject, allocation).handle.value or 0
+            offset = start % library.regions.engine.info.limits.alignment
+            size = offset + view._end - view._start
+            data = import_pyopencl().Buffer.from_int_ptr(handle)
+            if not alone:
+                data = library.backend.sub_buffer(allocation, data, start - offset, size)
+            with lock:
+                data._aiogpu_loan = library.regions.expose(view, handle, 0)
+            self._loans.append(weakref.ref(data._aiogpu_loan))
+        return Array(library.queue, view._shape, view._dtype, "C", library.allocator, data, offset)
+
+    def take(self, value: Any) -> Any:
+        if (answer := self._library.find(value)) is None:
+            return value
+        if value.queue != self._library.queue:
+            self._waits.append(answer[1])
+        with lock:
+            return self._library.regions.buffer_on(answer[0])
+
+    def finish(self, succeeded: bool) -> None:
+        for wait in self._waits:
+            wait()
+
+    def wait_later(self) -> Callable[[], object]:
+        return self._wait
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, getattr(loaded("pyopencl.array"), "Array", ()))
+
+
+def _borrow(
+    backend: OpenCLBackend, handle: int, size: int, owners: list[Any]
+) -> tuple[MemoryObject, Callable[[Any], None]]:
+    def free(memory: MemoryObject) -> None:
+        # So that the last release is ours, which frees the GIL.
+        backend.context.api.clRetainMemObject(memory.handle)
+        backend.release_sub_buffers(memory)
+        owners.clear()
+        backend.context.api.clReleaseMemObject(memory.handle)
+
+    # A wrapper of our own, or `release()` on the user's would free the memory under us.
+    owners.append(import_pyopencl().Buffer.from_int_ptr(handle))
+    return MemoryObject(size, c_void_p(handle), 0), free
+
+
+def _wait(backend: OpenCLBackend, queue: Any, events: Iterable[Any]) -> None:
+    """By polling: NVIDIA's own wait keeps a core busy."""
+    cl, marker = backend.context.api, c_void_p()
+    try:
+        if queue is not None:
+            handle = c_void_p(queue.int_ptr)
+            _check(cl.clEnqueueMarkerWithWaitList(handle, 0, None, byref(marker)))
+            _check(cl.clFlush(handle))
+            began, state = time.monotonic(), c_int32(1)
+            while True:
+                _check(
+                    cl.clGetEventInfo(marker, _EXECUTION_STATUS, c_size_t(4), byref(state), None)
+                )
+                if state.value <= 0:
+                    break
+                if (waited := time.monotonic() - began) > 100e-6:
+                    time.sleep(min(waited / 32, 0.004))
+            _check(cl.clWaitForEvents(1, byref(marker)))
+        for event in events:
+            _check(cl.clWaitForEvents(1, byref(c_void_p(event.int_ptr))))
+    finally:
+        if marker:
+            cl.clReleaseEvent(marker)
+
+
+def _check(status: int) -> None:
+    if status:  # there is no telling any more whether that work is using our memory
+        raise api.lost(status, "running another library's work")
