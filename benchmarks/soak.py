@@ -27,7 +27,7 @@ import anyio
 
 import aiogpu
 from benchmarks import soak_processes
-from benchmarks.soak_work import LIBRARIES, SIZE, Shared, Worker
+from benchmarks.soak_work import LIBRARIES, Shared, Worker
 
 MIB = 1 << 20
 # What each measure may rise by and still be flat. Build workers and their pipes come and go.
@@ -85,9 +85,7 @@ class Soak:
             for selector in self.options.device or [None]:
                 gpu = await stack.enter_async_context(aiogpu.open(selector, cache_dir=cache_dir))
                 self.devices.append(shared := Shared(gpu, self.options.library))
-                await shared.kernel
-                for call in shared.foreign:  # a library's start is not growth
-                    await call(await gpu.zeros(SIZE, "i4"), await gpu.zeros(SIZE, "i4"), 0)
+                await shared.warm_up()
             self.began = time.monotonic()
             async with anyio.create_task_group() as sampling:
                 sampling.start_soon(self.sample)

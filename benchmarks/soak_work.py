@@ -92,12 +92,20 @@ class Shared:
         self.gpu = gpu
         self.kernel = build(gpu, 31)
         own = [name for name in libraries if LIBRARIES[name] == gpu.backend]
-        self.foreign = [gpu.foreign(mix_in_arrays, name) for name in ("numpy", *own)]
+        self.foreign = {name: gpu.foreign(mix_in_arrays, name) for name in ("numpy", *own)}
         self.operations = Counter()  # a replay is one, and withdrawn work is none
         self.events = Counter()
         # So that the peak of memory is reached during the warm-up.
         self.large = anyio.Semaphore(4)
         self.next_cold_build = 0.0
+
+    async def warm_up(self):
+        """Starts each library and the threads that call it, which is not growth."""
+        await self.kernel
+        for name, call in self.foreign.items():
+            await call(await self.gpu.zeros(SIZE, "i4"), await self.gpu.zeros(SIZE, "i4"), 0)
+            for task in [self.gpu.foreign(time.sleep, name)(0.02) for _ in range(8)]:
+                await task
 
 
 class Worker:
@@ -201,7 +209,8 @@ class Worker:
 
     async def foreign(self):
         """Another library's call between launches, with no wait on either side."""
-        call, salt = self.random.choice(self.shared.foreign), self.random.randrange(1000)
+        call = self.random.choice(list(self.shared.foreign.values()))
+        salt = self.random.randrange(1000)
         self.launch(4)
         # Signed, as PyTorch has little arithmetic for uint32. The bits come out the same.
         call(self.x.view("i4").readonly(), self.y.view("i4"), salt)

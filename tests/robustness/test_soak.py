@@ -73,7 +73,7 @@ def test_each_library_mixes_as_the_kernel_does(library):
     async def main():
         async with aiogpu.open(SELECTORS[soak_work.LIBRARIES[library]]) as gpu:
             shared = soak_work.Shared(gpu, [library])
-            del shared.foreign[0]  # NumPy's
+            del shared.foreign["numpy"]
             await (worker := soak_work.Worker(shared, 0)).start()
             await worker.foreign()
             assert (await worker.y.read()).tolist() == worker.host_y.tolist()
