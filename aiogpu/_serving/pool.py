@@ -99,7 +99,7 @@ class Pool(Generic[State]):
             if not self._hopeful:
                 raise DeviceLostError(
                     "every device of this pool is lost, and reopening has failed so far. "
-                    "The pool keeps trying"
+                    f"The pool keeps trying. The last attempt gave: {self._failure}"
                 ) from self._failure
             await self._loop.wait(self._changed)
         raise ClosedError("this pool is closed; use it inside its `async with` block")
@@ -212,6 +212,7 @@ def open_pool(
     """For `async with`: opens a device for each selector, and runs `await setup(gpu)` on each.
 
     A lost device is opened and set up again in the background. Leaving closes them all.
+    On CUDA, a device that a kernel's fault has lost does not open again in this process.
     """
     check_function(setup, "setup")
     if isinstance(selectors, str) or not isinstance(selectors, Iterable):
