@@ -224,25 +224,28 @@ cdef int follow_all(Command command, Memory memory) except -1:
 cdef int follow_readers(Command fence, Memory memory, int64_t start, int64_t end) except -1:
     """Unlike a write, a fence doesn't make later readers wait for these."""
     cdef Found found
+    cdef Range part
     cdef int index
     if memory.readers is not None:
-        follow_latest(fence, &memory.readers.commands)
+        follow_latest(fence, memory.readers, start == 0 and end >= memory.size)
     if memory.part_readers is not None:
         found = memory.part_readers.find(start, end)
         for index in range(found.ranges.count):
-            follow_latest(fence, &(<Readers>found.at(index).value).commands)
+            part = found.at(index)
+            follow_latest(fence, part.value, start <= part.start and part.end <= end)
     return 0
 
 
-cdef int follow_latest(Command fence, Refs* readers) except -1:
-    """Back to the last fence among them, which follows the rest."""
+cdef int follow_latest(Command fence, Readers readers, bint covered) except -1:
+    """An earlier fence among them stands for the rest, unless it waits for other bytes too."""
     cdef Command reader
     cdef int index
-    for index in reversed(range(readers.count)):
-        reader = command_at(readers, index)
-        follow(fence, reader)
-        if reader.op is not None and reader.op.sort == BUFFER_FENCE:
-            break
+    for index in reversed(range(readers.commands.count)):
+        reader = command_at(&readers.commands, index)
+        if reader.op is None or reader.op.sort != BUFFER_FENCE:
+            follow(fence, reader)
+        elif covered:
+            return follow(fence, reader)
     return 0
 
 

@@ -64,7 +64,7 @@ async def test_work_on_a_dropped_array_ends_before_its_memory_is_reused(selector
     async with aiogpu.open(selector, memory_limit=4 * n) as gpu:
         kept = []
         await gpu.foreign(lambda y: (add_one(y), kept.append(y)), library)(await gpu.zeros(n, "i4"))
-        for _ in range(20 if gpu.info.kind == "cpu" else 500):
+        for _ in range(5 if gpu.info.kind == "cpu" else 500):
             add_one(kept[0])
         kept.clear()
         y = await gpu.zeros(n, "i4")

@@ -83,6 +83,7 @@ async def test_the_task_ends_when_the_work_that_it_queued_has(gpu, queue):
     def work(y):
         cl.enqueue_fill_buffer(y.queue, y.data, np.int32(5), 0, y.nbytes, wait_for=[event])
 
+    await y.fence()
     task = gpu.foreign(work, "pyopencl")(y)
     try:
         gpu.foreign(returned.append, "pyopencl")(True)
