@@ -7,7 +7,7 @@ card's primary context, which lasts for as long as one retain of it does.
 
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ class _Keeper:
         self._lock = threading.Lock()
         self._devices: dict[int, int] = {}  # of the contexts in use
         self._idle: dict[int, list[tuple[Any, Callable[[], object]]]] = defaultdict(list)
+        self._joined: Counter[int] = Counter()  # retains of contexts that the caller brought
         self._primaries: dict[int, Callable[[], object]] = {}  # the release put off, by card
 
     def close(self) -> None:
@@ -46,6 +47,8 @@ class _Keeper:
             return partial(self._create_context, function)
         if name == "vkCreateDevice":
             return partial(self._create_device, function)
+        if name == "clRetainContext":
+            return partial(self._join, function)
         if name in ("clReleaseContext", "vkDestroyDevice"):
             return partial(self._release, function)
         if name == "cuDevicePrimaryCtxRelease":
@@ -69,16 +72,24 @@ class _Keeper:
         self._devices[number(out[0])] = device
         return 0
 
+    def _join(self, retain: Function, context: Any) -> Any:
+        with self._lock:
+            self._joined[number(context)] += 1
+        return retain(context)
+
     def _take(self, device: int) -> Any:
         with self._lock:
             return self._idle[device].pop()[0] if self._idle[device] else None
 
     def _release(self, release: Function, context: Any, *rest: Any) -> Any:
         with self._lock:
-            idle = self._idle[self._devices.pop(number(context))]
-            if not self._closed and len(idle) < _MOST:
-                idle.append((context, partial(release, context, *rest)))
-                return 0
+            if self._joined[number(context)]:
+                self._joined[number(context)] -= 1
+            else:
+                idle = self._idle[self._devices.pop(number(context))]
+                if not self._closed and len(idle) < _MOST:
+                    idle.append((context, partial(release, context, *rest)))
+                    return 0
         return release(context, *rest)
 
     def _release_primary(self, release: Function, card: Any) -> Any:

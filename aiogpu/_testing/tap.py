@@ -22,14 +22,14 @@ _FULL = {
     "cuMemHostAlloc": 2,
 }
 _NEVER_FAILS = re.compile(
-    "clRelease|clEnqueueUnmap|clGetExtensionFunction|vkCmd|vkDestroy|vkFree|vkUpdate"
+    "clRe(?:lease|tain)|clEnqueueUnmap|clGetExtensionFunction|vkCmd|vkDestroy|vkFree|vkUpdate"
     "|vkGetDeviceQueue|vkGetBufferMemoryRequirements|cu.*(?:Destroy|Free|Release|Unload)"
 )
 _REPORTS_LOSS = re.compile(
     "cl|cu|vkCreateDevice|vkQueueSubmit|vkGetFenceStatus|vkWaitForFences|vkDeviceWaitIdle"
     "|vkGetQuery"
 )
-_MAKES = re.compile("(?:clCreate|vkCreate|vkAllocate(?=Memory))(.*)")
+_MAKES = re.compile("(?:clCreate|clRetain|vkCreate|vkAllocate(?=Memory))(.*)")
 _FREES = re.compile("(?:clRelease|vkDestroy|vkFree(?=Memory))(.*)")
 _KINDS = {
     "SubBuffer": "Buffer",
