@@ -85,6 +85,10 @@ on_newest_python() {
         leave_out "Slang on Python 3.$minor (slangpy has no wheel for it)"
         skip=--skip-absent
     fi
+    if ! install_wheels "$newest" cuda; then
+        leave_out "CUDA's bindings on Python 3.$minor (cuda-bindings has no wheel for it)"
+        skip=--skip-absent
+    fi
     say "pytest on Python 3.$minor and $("$newest/bin/python" -m pip freeze | grep -i '^numpy=')"
     "$newest/bin/pytest" -n 2 -m "not long" $skip \
         tests/{conformance,internals,scheduling,serving,threads} "$@"

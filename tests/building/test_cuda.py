@@ -92,8 +92,7 @@ def test_the_users_process_never_loads_nvrtc(tmp_path):
 def test_a_missing_extra_is_named(tmp_path, module, message):
     package = tmp_path / "site" / "cuda"
     (package / "bindings").mkdir(parents=True)
-    for name in ("__init__.py", "pathfinder.py", "bindings/__init__.py"):
-        (package / name).touch()
+    (package / "bindings" / "__init__.py").touch()
     (package / "bindings" / "nvrtc.py").write_text(module)
     script = f"""sys.path.insert(0, {str(package.parent)!r})
 print(repr(bench.start({STORE % 1!r}).wait().error))"""
@@ -147,6 +146,7 @@ def test_a_warning_is_in_the_log_once(bench):
     [
         (MAIN, "undefined reference to 'twice'"),
         ("#include <vector>", "NVRTC has no C.. standard library"),
+        ("#include <cub/cub.cuh>", "<cub/block/block_reduce.cuh>"),
         ("#include <unistd.h>", "pass it in headers="),
         ("#include <cuda_nothing.h>", r"extra \[cuda\]"),
         ("int main() { return 0; }", "NVRTC compiles no host code"),

@@ -79,7 +79,7 @@ def test_the_last_word_on_a_macro_counts():
         {"defines": (("A", "1\\ "),)},
         {"defines": (("a b", "1"),)},
         {"defines": (("A", "1\n2"),)},
-        {"language": "cuda"},
+        {"language": "metal"},
         {"language": "spirv"},
     ],
 )

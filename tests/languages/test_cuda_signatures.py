@@ -190,6 +190,7 @@ def test_a_type_that_doubles_at_each_level_is_cut_short():
         ("void (*p)(int)", "a pointer to a function"),
         ("const int &p", "a reference"),
         ("Views p", "a struct that holds a pointer"),
+        ("Derived p", "a struct that holds a pointer"),
         ("cudaTextureObject_t p", "a texture image"),
         ("cudaSurfaceObject_t p", "a surface image"),
     ],
@@ -197,6 +198,7 @@ def test_a_type_that_doubles_at_each_level_is_cut_short():
 def test_addresses_and_handles_are_refused(declaration, what):
     found = kernels(
         f"""struct View {{ int n; float *data; }}; struct Views {{ View each[2]; }};
+        struct Derived : View {{ int more; }};
         __global__ void k(int n, {declaration}) {{}} __global__ void other(int n) {{}}"""
     )
     assert found["k"].unsupported == f"argument 'p' is {what}"

@@ -1,8 +1,24 @@
 """nvJitLink, which joins relocatable cubins and needs no driver either."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO
 
 from aiogpu._building.nvrtc.compiler import RefusedError, binding
+
+
+@contextlib.contextmanager
+def _captured_stderr() -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        saved = os.dup(2)
+        try:
+            os.dup2(file.fileno(), 2)
+            yield file
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 class Linker:
@@ -19,13 +35,17 @@ class Linker:
             listed = " ".join(options)
             raise RefusedError(f"error: nvJitLink refused the options {listed}: {error}") from None
         try:
-            try:
-                for name, cubin in units:
-                    label = name.encode(errors="replace").decode()
-                    library.add_data(handle, library.InputType.CUBIN, cubin, len(cubin), label)
-                library.complete(handle)
-            except library.nvJitLinkError as error:
-                raise RefusedError(self._text(handle, "error_log") or f"error: {error}") from None
+            # In CUDA 12.6 it prints what is wrong, and keeps that out of its log.
+            with _captured_stderr() as printed:
+                try:
+                    for name, cubin in units:
+                        label = name.encode(errors="replace").decode()
+                        library.add_data(handle, library.InputType.CUBIN, cubin, len(cubin), label)
+                    library.complete(handle)
+                except library.nvJitLinkError as error:
+                    printed.seek(0)
+                    log = printed.read().decode(errors="replace") + self._text(handle, "error_log")
+                    raise RefusedError(log or f"error: {error}") from None
             return self._fetch(handle, "linked_cubin"), self._text(handle, "error_log")
         finally:
             library.destroy(handle)

@@ -19,6 +19,7 @@ class Tag(IntEnum):
     FUNCTION_TYPE = 0x15
     TYPEDEF = 0x16
     UNION = 0x17
+    INHERITANCE = 0x1C
     SUBRANGE = 0x21
     BASE = 0x24
     CONST = 0x26
@@ -35,10 +36,8 @@ class Attribute(IntEnum):
     NAME = 0x03
     SIZE = 0x0B
     BIT_SIZE = 0x0D
-    START = 0x11
     VALUE = 0x1C
     UPPER_BOUND = 0x2F
-    ORIGIN = 0x31
     COUNT = 0x37
     OFFSET = 0x38
     FILE = 0x3A

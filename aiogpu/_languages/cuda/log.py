@@ -56,7 +56,7 @@ def _cure(log: str) -> str:
         return "Half precision needs `#include <cuda_fp16.h>`."
     if re.search(r'identifier "u?int\d++_t" is undefined', log):
         return "Integers of a fixed width need `#include <stdint.h>`."
-    if re.search(r"cub[/\\]device[/\\]|thrust[/\\]system[/\\]", log) and "JIT mode" in log:
+    if re.search(r"[/\\](?:cub|thrust)[/\\]", log) and "JIT mode" in log:
         return (
             "NVRTC compiles no host code, which this header has. Of CUB, include single headers "
             "for warps and blocks, such as <cub/block/block_reduce.cuh>."

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from aiogpu._languages.cuda.dwarf import Attribute, Entry, Tag
+from aiogpu._languages.cuda.names import scoped_name
 from aiogpu._languages.limits import MAX_TYPE_DEPTH, MAX_TYPE_MEMBERS
 from aiogpu._languages.signature import StructMember, Type
 
@@ -15,7 +16,7 @@ _CODES = {"i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"}
 _VECTOR = re.compile(
     r"(?:u?(?:char|short|int|long|longlong)|float|double)[1-4](?:_\d\da)?|__half2|__nv_bfloat162"
 )
-_COMPLEX = re.compile(r"cu(?:Float|Double)?Complex|complex<(?:float|double)>")
+_COMPLEX = re.compile(r"cu(?:Float|Double)?Complex|complex<(?:float|double)>|_Z\w*7complexI[fd]E+")
 _NUMBERS = re.compile(r"__nv_(?:bfloat16|fp\d\w*+)")  # of kinds that NumPy lacks
 _HANDLES = {
     "cudaTextureObject_t": "a texture image",
@@ -23,6 +24,7 @@ _HANDLES = {
     "cudaSurfaceObject_t": "a surface image",
     "CUsurfObject": "a surface image",
 }
+_UNNAMED = re.compile(r"Ut\d*+_E$")
 _BASE_CLASS = "__b_"
 _VOID = Type("opaque", "void", 0)
 
@@ -69,7 +71,7 @@ def address_in(entry: Entry | None) -> str:
             if layer.tag == Tag.ARRAY:
                 pending.append(layer.type)
             elif layer.tag in RECORDS:
-                pending += [member.type for member in layer.all(Tag.MEMBER)]
+                pending += [member.type for member in _parts(layer)]
     return ""
 
 
@@ -80,7 +82,10 @@ def spell(entry: Entry | None, depth: int = 0) -> str:
     if entry.name:
         if entry.name.startswith("**128"):
             return "unsigned __int128" if "UNSIGNED" in entry.name else "__int128"
-        return "struct" if entry.name.startswith("_Z") else entry.name
+        if entry.name.startswith("_Z"):  # as in CUDA 12, or for a type with no name of its own
+            parts = [] if _UNNAMED.search(entry.name) else scoped_name(entry.name)
+            return parts[-1] if parts else "struct"
+        return entry.name
     inner = spell(entry.type, depth + 1)
     if entry.tag == Tag.CONST:
         return f"{inner} const" if inner.endswith("*") else f"const {inner}"
@@ -142,11 +147,11 @@ class Types:
     def _members(self, entry: Entry, size: int, depth: int) -> tuple[StructMember, ...]:
         """Empty unless all of them can be told."""
         members: list[StructMember] = []
-        for member in entry.all(Tag.MEMBER):
+        for member in _parts(entry):
             offset = member.numbers.get(Attribute.OFFSET)
             if offset is None or Attribute.BIT_SIZE in member.numbers:
                 return ()
-            kind, parts = self.read(member.type, depth + 1), bare(member.type).all(Tag.MEMBER)
+            kind, parts = self.read(member.type, depth + 1), _parts(bare(member.type))
             if member.name and not member.name.startswith(_BASE_CLASS):
                 members.append(StructMember(member.name, offset, kind))
             elif kind.kind == "struct":  # its members are reached as the outer struct's own
@@ -170,6 +175,11 @@ class Types:
         while kind.element is not None:
             kind = kind.element
         return self._weights[id(kind.members)] if kind.members else 0
+
+
+def _parts(record: Entry) -> list[Entry]:
+    """Its members and base classes. Some versions of NVRTC give a base as a member."""
+    return [each for each in record.children if each.tag in (Tag.MEMBER, Tag.INHERITANCE)]
 
 
 def _counts(array: Entry) -> list[int]:
