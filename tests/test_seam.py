@@ -10,7 +10,7 @@ from aiogpu import _testing
 
 TESTS = Path(__file__).parent
 FILES = [TESTS / name for name in ("absent.py", "conftest.py", "kernels.py")]
-for folder in ("conformance", "robustness", "serving", "threads"):
+for folder in ("conformance", "robustness", "serving", "sharing", "threads"):
     FILES += sorted((TESTS / folder).rglob("*.py"))
 
 NOT_OURS = {"_exit", "_run_exitfuncs", "_repr_html_"}

@@ -8,7 +8,7 @@ from aiogpu._api.buffer import Buffer, from_host
 from aiogpu._api.task import Task
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
-from aiogpu._interop.calls import ForeignCall
+from aiogpu._interop.calls import ForeignCall, Function
 from aiogpu._interop.on_numpy import Unsent
 from aiogpu._interop.sharing import sharing_of
 from aiogpu._interop.trees import mapped
@@ -25,19 +25,17 @@ class Foreign:
                 "neither awaits nor yields"
             )
         self._engine = engine
-        self._crew = sharing_of(engine, Buffer).crew(library)
-        self._fn = fn
-        self._name = str(getattr(fn, "__name__", type(fn).__name__))
+        name = str(getattr(fn, "__name__", type(fn).__name__))
+        self._function = Function(sharing_of(engine, Buffer).crew(library), fn, name)
 
     def __call__(self, /, *args: Any, **named: Any) -> Task:
         engine = self._engine
         stream = engine.stream("a foreign call")
-        return ForeignTask(
-            engine, ForeignCall(self._crew, self._name, self._fn, args, named, stream)
-        )
+        return ForeignTask(engine, ForeignCall(self._function, args, named, stream))
 
     def __repr__(self) -> str:
-        return f"<aiogpu foreign call of {self._name} on {self._crew.library.name}>"
+        function = self._function
+        return f"<aiogpu foreign call of {function.name} on {function.crew.library.name}>"
 
 
 class ForeignTask(Task):

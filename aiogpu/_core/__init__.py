@@ -29,7 +29,15 @@ from aiogpu._core.core import (
     lock,
     outline,
 )
-from aiogpu._core.player import STOPPED_STATUS, WORK_QUEUE_COUNT, Allocation, Code, Player, clock
+from aiogpu._core.player import (
+    STOPPED_STATUS,
+    WORK_QUEUE_COUNT,
+    Allocation,
+    Code,
+    Player,
+    Signal,
+    clock,
+)
 
 __all__ = [
     "COVERS",
@@ -58,6 +66,7 @@ __all__ = [
     "Packer",
     "Planner",
     "Player",
+    "Signal",
     "StreamState",
     "Turn",
     "View",

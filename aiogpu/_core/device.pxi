@@ -277,19 +277,24 @@ cdef class Core(Scheduler):
                         self.release(other)
             if turn is None:
                 return False
-            if self.is_lone(turn):
-                self.release(turn)
-                self.dispatch()
-                if turn.may_go_on:
-                    self.watch(command)
-                return command.state >= DONE and turn.may_go_on
-            # A large transfer has a submission to itself, and so gains nothing by waiting.
-            if turn.count >= STREAK or command.op is not None and command.op.transfer_queue:
-                self.release(turn)
-                self.advance()
-            return False
+            if not self.is_lone(turn):
+                # A large transfer has a submission to itself, and so gains nothing by waiting.
+                if turn.count >= STREAK or command.op is not None and command.op.transfer_queue:
+                    self.release(turn)
+                    self.advance()
+                return False
+            self.release(turn)
+            self.dispatch()
+            if not turn.may_go_on:
+                return False
+            self.watch(command)
         finally:
             guard.release()
+        if command.state < DONE and (command.holds or command.op is None) and not guard.depth:
+            sharing = self.owner.sharing
+            if sharing is not None:
+                sharing.watch(command)
+        return command.state >= DONE
 
     def watch_brief_work(self):
         """For a thread that has just let a lone request's last commands go. Seeing them end here
@@ -426,23 +431,8 @@ cdef class Core(Scheduler):
             if batch.submission.count:
                 self.window.learn(batch, batch.submission.ran, self.progressed)
                 if batch.submission.times != NULL and self.observers:
-                    self.report(batch)
+                    batch.report(self.observers)
             self.end_batch(batch)
             if self.player.in_flight:
                 self.player.in_flight.remove(batch)
         return self.notify()
-
-    cdef int report(self, Batch batch) except -1:
-        cdef Submission* submission = &batch.submission
-        cdef int index
-        ran, timings = [], []
-        for index in range(submission.count):
-            if submission.entries[index].step:
-                command = command_at(&batch.commands, submission.entries[index].index)
-                ran.append((command, batch.op_of(index).launches, batch.op_of(index).moved()))
-                timings.append((submission.times[2 * index], submission.times[2 * index + 1]))
-        if submission.queue >= WORK_QUEUES:
-            timings = []  # another engine of the device's may have another clock
-        for observer in self.observers:
-            observer.ran(ran, batch.posted, submission.began, submission.ended, timings)
-        return 0

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Self
 
 from typing_extensions import disjoint_base
 
@@ -22,6 +22,23 @@ class Allocation:
 @disjoint_base
 class Code:
     """A loaded kernel, in the form that its backend's player takes."""
+
+@disjoint_base
+class Signal:
+    """News for threads that wait without the GIL. `count` is how often it has been sent."""
+
+    def __new__(cls, polite: bool) -> Self: ...
+    @property
+    def count(self) -> int: ...
+    def send(self) -> None: ...
+    def spin(self, count: int, seconds: float) -> bool:
+        """Whether it is sent beyond `count` within that time."""
+
+    def wait(self, count: int) -> None:
+        """Until it is sent beyond `count`. Spins for a moment, and then sleeps."""
+
+    def rouse(self) -> None:
+        """Has the thread that waits spin again, as news is near."""
 
 @disjoint_base
 class Player:

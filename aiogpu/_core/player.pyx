@@ -15,6 +15,7 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 include "handover.pxi"
+include "signals.pxi"
 
 # MoltenVK's submit blocks past 64 unfinished ones.
 cdef int MOST_SUBMISSIONS = 60

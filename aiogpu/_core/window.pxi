@@ -100,6 +100,21 @@ cdef class Batch:
                 submission.needs[index] = &(<Batch>self.needs.items[index]).submission
         return barriers
 
+    cdef int report(self, list observers) except -1:
+        cdef Submission* submission = &self.submission
+        cdef int index
+        ran, timings = [], []
+        for index in range(submission.count):
+            if submission.entries[index].step:
+                command = command_at(&self.commands, submission.entries[index].index)
+                ran.append((command, self.op_of(index).launches, self.op_of(index).moved()))
+                timings.append((submission.times[2 * index], submission.times[2 * index + 1]))
+        if submission.queue >= WORK_QUEUES:
+            timings = []  # another engine of the device's may have another clock
+        for observer in observers:
+            observer.ran(ran, self.posted, submission.began, submission.ended, timings)
+        return 0
+
 
 @cython.final
 cdef class Window:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from queue import PriorityQueue, SimpleQueue
 from typing import Any
 
+from aiogpu._core import Signal
 from aiogpu._log import logger
 
 
@@ -49,9 +50,36 @@ class Threads:
             thread.join(seconds)
 
     def _serve(self) -> None:
-        while job := self._jobs.get()[2]:
+        while job := self._next():
             try:
                 job()
             except Exception:
                 logger().exception("a background job failed")
             del job  # or an idle thread would keep the device alive
+
+    def _next(self) -> Any:
+        return self._jobs.get()[2]
+
+
+class EagerThread(Threads):
+    """Spins for a moment after a job, or when it is roused, and so starts the next sooner."""
+
+    def __init__(self, name: str, polite: bool) -> None:
+        self._signal = Signal(polite)
+        self.rouse = self._signal.rouse
+        super().__init__(name)
+
+    def run(self, job: Callable[[], object], priority: int = 0) -> None:
+        super().run(job, priority)
+        self._signal.send()
+
+    def stop(self) -> None:
+        super().stop()
+        self._signal.send()
+
+    def _next(self) -> Any:
+        while True:
+            count = self._signal.count
+            if self.has_backlog():
+                return super()._next()
+            self._signal.wait(count)

@@ -1,8 +1,10 @@
 """A foreign call: a host command that runs a function, and then waits for what that has queued."""
 
+import math
 import traceback
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ from aiogpu._arguments.slots import refuse_slots, snapshot, take_leases
 from aiogpu._arguments.views import live_on
 from aiogpu._core import READ, UPDATE, StreamState, View, clock, lock, outline
 from aiogpu._engine.failures import Failure
-from aiogpu._engine.threads import Threads
+from aiogpu._engine.threads import EagerThread
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._interop.crew import Crew
 from aiogpu._interop.library import Session
@@ -21,21 +23,24 @@ from aiogpu._interop.trees import mapped
 from aiogpu._loops import stage
 
 
+@dataclass(slots=True)
+class Function:
+    crew: Crew
+    fn: Callable[..., Any]
+    name: str
+    seconds: float = math.inf  # that its last call took
+
+
 class ForeignCall:
     """What its task keeps. The function and its arguments are let go when the command ends."""
 
     def __init__(
-        self,
-        crew: Crew,
-        name: str,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        named: dict[str, Any],
-        stream: StreamState,
+        self, function: Function, args: tuple[Any, ...], named: dict[str, Any], stream: StreamState
     ) -> None:
         self.result: Any = None
         self.unsent: list[Unsent] = []  # among the result
         self.error: Exception | None = None
+        crew = function.crew
         engine, library, views = crew.engine, crew.library, list[View]()
 
         def note(value: Any) -> Any:
@@ -47,45 +52,39 @@ class ForeignCall:
             return value
 
         arguments = mapped((args, named), note)
-        job = _Job(self, crew, name, fn, arguments, views)
+        job = _Job(self, function, arguments, views)
         uses = [(v._memory, v._start, v._end, READ if v._readonly else UPDATE) for v in views]
         with lock:
             job.command = self.command = engine.core.queue(
-                outline(name, "foreign", uses), stream, True
+                outline(function.name, "foreign", uses), stream, True
             )
             take_leases(views)  # the command has their memory now
-            crew.add(self.command, job.run)
+            crew.add(self.command, job)
 
 
 class _Job:
     def __init__(
-        self,
-        call: ForeignCall,
-        crew: Crew,
-        name: str,
-        fn: Callable[..., Any],
-        arguments: Any,
-        views: list[View],
+        self, call: ForeignCall, function: Function, arguments: Any, views: list[View]
     ) -> None:
         self.command: Any = None
         self._call = weakref.ref(call)  # if the task is dropped, so is the result
-        self._crew = crew
-        self._name = name
-        self._fn = fn
+        self.seconds = function.seconds
+        self._function = function
+        self._crew = function.crew
         self._arguments = arguments
         self._views = views
-        self._begin = crew.library.prepare()
+        self._begin = function.crew.library.prepare()
         self._session: Session | None = None
         self._loans: list[weakref.ref[Loan]] = []
         self._result: Any = None
         self._unsent: list[Unsent] = []
 
-    def run(self, thread: Threads) -> None:
+    def run(self, thread: EagerThread) -> None:
         started = clock()
         self._finish(thread, started, self.command.context.copy().run(self._invoke))
         del self  # an exception's traceback leads to this frame, and may last long
 
-    def _finish(self, thread: Threads, started: float, raised: Exception | None) -> None:
+    def _finish(self, thread: EagerThread, started: float, raised: Exception | None) -> None:
         crew, engine, error = self._crew, self._crew.engine, None
         with lock:
             crew.returned()
@@ -99,11 +98,13 @@ class _Job:
         if raised is not None:
             _clear_frames(raised)
         self._arguments = None  # only now, as the device may have been reading them
+        self._function.seconds = clock() - started
         with lock:
             crew.done(thread, partial(self._end, raised, error, started))
             engine.pump.run_now()
             engine.core.watch_brief_work()
             engine.pump.run_now()
+        crew.finished.send()
 
     def _invoke(self) -> Exception | None:
         if self.command.failure is not None or self._crew.engine.stopped is not None:
@@ -115,7 +116,8 @@ class _Job:
         except Exception as error:
             return error
         except BaseException as error:  # it must not pass for the awaiting task's own
-            return Error(f"{self._name} raised {error!r}, which a foreign call can't pass on")
+            name = self._function.name
+            return Error(f"{name} raised {error!r}, which a foreign call can't pass on")
         return None
 
     def _call_in(self, session: Session) -> Any:
@@ -131,7 +133,7 @@ class _Job:
                 self._arguments,
                 lambda value: session.lend(value) if isinstance(value, View) else value,
             )
-            return mapped(self._fn(*args, **named), take)
+            return mapped(self._function.fn(*args, **named), take)
 
     def _is_readonly(self, result: View) -> bool:
         return {view._readonly for view in self._views if view._memory is result._memory} == {True}
@@ -148,7 +150,7 @@ class _Job:
             return
         failure: Failure | None = None
         if raised is not None:
-            failure = Raised(self._name, raised, command, self._call)
+            failure = Raised(self._function.name, raised, command, self._call)
         elif error is not None or engine.stopped is not None:
             failure = Failure(error or engine.stopped(), command)  # type: ignore[misc]
         if call is not None:

@@ -4,28 +4,40 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
+from typing import Protocol
 
-from aiogpu._core import Command, Turn
+from aiogpu._core import Command, Signal, Turn
 from aiogpu._engine.host_commands import when_free
-from aiogpu._engine.threads import Threads
+from aiogpu._engine.threads import EagerThread
 from aiogpu._interop.library import Library
 from aiogpu._interop.regions import Regions
 
 THREADS = 4
 
 
+class Job(Protocol):
+    seconds: float  # that it is expected to take
+
+    def run(self, thread: EagerThread) -> None: ...
+
+
 class Crew:
     """Its methods need the lock. A job calls `returned` and then `done`, on its thread."""
 
-    def __init__(self, regions: Regions, library: Library, all_crews: "list[Crew]") -> None:
+    def __init__(
+        self, regions: Regions, library: Library, all_crews: "list[Crew]", finished: Signal
+    ) -> None:
         self.regions = regions
         self.engine = regions.engine
         self.library = library
+        self.finished = finished  # sent when a call has ended
         self._all = all_crews
         # The one that was used last goes first, as libraries keep plans and handles by thread.
-        self._idle = [Threads("foreign") for _ in range(THREADS)]
+        self._idle = [
+            EagerThread("foreign", self.engine.driver.player.polite) for _ in range(THREADS)
+        ]
         self.engine.driver.callers += self._idle
-        self._jobs: dict[Command, Callable[[Threads], None]] = {}  # that have not started
+        self._jobs: dict[Command, Job] = {}  # that have not started
         self._ready: list[tuple[int, int, int, Command]] = []  # a heap
         self._is_ready: set[Command] = set()
         self._entries = itertools.count()
@@ -33,15 +45,24 @@ class Crew:
         # Like any work, a call stays pending until its loop turns or somebody waits.
         self._held: dict[Turn, list[Command]] = {}
 
-    def add(self, command: Command, job: Callable[[Threads], None]) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return len(self._idle) < THREADS
+
+    def seconds_ahead(self) -> float:
+        return sum([job.seconds for job in self._jobs.values()])
+
+    def add(self, command: Command, job: Job) -> None:
         engine = self.engine
+        if self._idle and not self._jobs:
+            self._idle[-1].rouse()
         self._jobs[command] = job
         engine.core.callbacks_of(command)[self._forget] = None
         turn, held = engine.present_turn(), None
         if turn is not None and (held := self._held.get(turn)) is None:
             held = self._held[turn] = []
             turn.callbacks.append(lambda: self._release([turn]))
-            engine.held_news[self._release_all] = None
+            engine.held_news[self.release_all] = None
 
         def free() -> None:
             if turn is not None and self._held.get(turn) is held and held is not None:
@@ -56,7 +77,7 @@ class Crew:
         self._calling -= 1
         self._start_some()
 
-    def done(self, thread: Threads, end: Callable[[], None]) -> None:
+    def done(self, thread: EagerThread, end: Callable[[], None]) -> None:
         """The thread is idle first, so that it takes a call that `end` sets free."""
         self._idle.append(thread)
         end()
@@ -66,7 +87,7 @@ class Crew:
         self._jobs.pop(command, None)
         self._is_ready.discard(command)
 
-    def _release_all(self, _: object) -> None:
+    def release_all(self, _: object = None) -> None:
         self._release(list(self._held))
 
     def _release(self, turns: list[Turn]) -> None:
@@ -74,7 +95,7 @@ class Crew:
             for command in self._held.pop(turn, ()):
                 self._push(command)
         if not self._held:
-            self.engine.held_news.pop(self._release_all, None)
+            self.engine.held_news.pop(self.release_all, None)
         self._start_some()
 
     def _push(self, command: Command) -> None:
@@ -95,4 +116,4 @@ class Crew:
                 core.start_host(command)
                 self._calling += 1
                 thread, job = self._idle.pop(), self._jobs.pop(command)
-                thread.run(partial(job, thread))
+                thread.run(partial(job.run, thread))

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from aiogpu._backends.registry import BACKENDS, descriptor_of
-from aiogpu._core import View, lock
+from aiogpu._core import Command, Signal, View, clock, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.threads import Threads
 from aiogpu._errors import ArgumentError, UnsupportedError
@@ -28,6 +28,7 @@ class Sharing:
         self._backend = descriptor_of(engine.info.backend)
         self._native = {name: _LIBRARIES[name](self.regions) for name in self._backend.libraries}
         self._crews: list[Crew] = []
+        self._finished = Signal(engine.driver.player.polite)
         self._adopters: Threads | None = None
 
     def crew(self, name: object) -> Crew:
@@ -43,8 +44,24 @@ class Sharing:
                 if crew.library.name == name:
                     return crew
             library = self._native.get(name) or OnNumpy(self.regions)
-            self._crews.append(Crew(self.regions, library, self._crews))
+            self._crews.append(Crew(self.regions, library, self._crews, self._finished))
             return self._crews[-1]
+
+    def watch(self, command: Command) -> None:
+        """For a lone request's await. Calls that were brief before end sooner than the loop could
+        sleep and wake, so they start now and are watched for a moment, without the GIL."""
+        crews, finished, seconds = self._crews, self._finished, 4 * self._engine.core.spin_seconds
+        with lock:
+            ahead = sum([crew.seconds_ahead() for crew in crews])
+            if not 0 < ahead < seconds:
+                return
+            count, until = finished.count, clock() + seconds
+            for crew in crews:
+                crew.release_all()
+        while not command.has_ended() and any(crew.is_busy for crew in crews):
+            if not finished.spin(count, until - clock()):
+                return
+            count += 1
 
     def adopt(self, array: object) -> Any:
         engine = self._engine

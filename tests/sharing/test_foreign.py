@@ -1,5 +1,6 @@
 """A foreign call is a command like any other, whichever library it calls."""
 
+import asyncio
 import collections
 import contextvars
 import gc
@@ -16,7 +17,7 @@ from numpy.testing import assert_array_equal
 import aiogpu
 from aiogpu import _testing
 from tests import kernels
-from tests.conformance.core import LARGE, GatedStreams, failing, holds, one_loop, settle
+from tests.conformance.core import LARGE, GatedStreams, failing, holds, one_loop, overriding, settle
 from tests.sharing.calls import Blocker, add_one, on, to_numpy
 
 pytestmark = pytest.mark.anyio
@@ -34,6 +35,32 @@ async def test_it_runs_between_our_kernels(gpu, library, n):
         call(y)
     add(n, y, 5, n)
     assert_array_equal(await y.read(), np.arange(n) * 27 + 44)
+
+
+@one_loop
+@overriding(instant=True)
+async def test_a_lone_request_with_a_brief_call_need_not_wait_for_the_loop_to_turn(gpu, library):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
+    call, suspended = gpu.foreign(add_one, library), []
+    for _ in range(50):
+        await asyncio.sleep(0)
+        asyncio.get_running_loop().call_soon((turned := threading.Event()).set)
+        add(64, y, 1, 64)
+        call(y)
+        await add(64, y, 1, 64)
+        suspended.append(turned.is_set())
+    assert suspended[0] and not all(suspended) and await holds(y, 150)
+
+
+@one_loop
+async def test_a_call_that_was_brief_and_now_blocks_lets_the_loop_go_on(gpu, library):
+    call = gpu.foreign(lambda fn: fn(), library)
+    for _ in range(20):
+        await call(bool)
+    with Blocker() as blocker:
+        asyncio.get_running_loop().call_soon(blocker.go)
+        await call(blocker)
+    assert blocker.entered
 
 
 @one_loop
