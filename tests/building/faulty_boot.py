@@ -27,9 +27,9 @@ def misbehave(code):
 def wrap(owner, name, describe):
     real = getattr(owner, name)
 
-    def faulty(*args):
-        misbehave(describe(*args))
-        return real(*args)
+    def faulty(*args, **named):
+        misbehave(describe(*args, **named))
+        return real(*args, **named)
 
     setattr(owner, name, faulty)
 
@@ -54,7 +54,7 @@ def main():
         elif target.backend == "cuda":
             from aiogpu._building.cuda_tasks import CudaTasks
 
-            wrap(CudaTasks, "_build", lambda _, bundle, options: bundle.main.text)
+            wrap(CudaTasks, "_build", lambda _, bundle, relocatable: bundle.main.text)
         else:
             from aiogpu._backends.vulkan import pipelines
             from aiogpu._building import shaders

@@ -12,6 +12,7 @@ from aiogpu._building.nvrtc.locate import toolkit_identity
 from aiogpu._building.sources import read_bundle
 from aiogpu._errors import ArgumentError, BuildError, BuildTimeoutError, UnsupportedError
 from tests.building.cuda_bench import CudaBench, finish
+from tests.building.faults import faulty_pool, store
 
 pytestmark = pytest.mark.needs("cuda")
 STORE = "__global__ void k(int *y) { y[0] = %s; }"
@@ -64,6 +65,14 @@ def test_the_key_covers_all_that_shapes_the_code(bench, tmp_path):
     assert [cached(**each) for each in changes] == [True] * len(changes)
     with CudaBench(tmp_path / "cache", 80) as other:
         assert not other.build(source, include_dirs=[tmp_path], defines={"A": 1}).outcome.cached
+
+
+def test_a_crash_of_the_compiler_costs_only_its_build(tmp_path):
+    with faulty_pool(), CudaBench(tmp_path) as bench:
+        with pytest.raises(BuildError, match=r"crashed \(SIGSEGV\)") as caught:
+            bench.build(store("cuda", 1, argument="fault_crash"))
+        assert "last words" in caught.value.log
+        assert list(bench.link(bench.compile(store("cuda", 1))).signatures) == ["store"]
 
 
 def test_another_nvrtc_has_another_key(tmp_path, monkeypatch):
