@@ -19,8 +19,9 @@ class Mover:
         self._allocation, self._offset, self._alone = view._address()
         self._dtype = view._dtype
         self._down = down
-        # A middling transfer is cut finer, so that it too keeps several threads busy.
-        size = min(max(-(-self.size // self.copiers.count) + 4096, 1 << 20), PIECE)
+        # Each thread gets as many pieces, so that none is left to move the last alone.
+        count = self.copiers.count * (self.size // (self.copiers.count * PIECE) + 1)
+        size = min(max((self.size // count + 8191) & -4096, 1 << 20), PIECE)
         self._piece_size = size - size % self._dtype.itemsize
 
     def start(
