@@ -109,10 +109,23 @@ has_validation_layer() {
     [ -n "${VK_LAYER_PATH:-}${VK_ADD_LAYER_PATH:-}" ]
 }
 
+cuda_extra() {
+    local driver
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || true
+    if [[ $driver =~ ^[0-9]+ ]] && [ "${BASH_REMATCH[0]}" -lt 580 ]; then
+        echo cuda12
+    else
+        echo cuda
+    fi
+}
+
 set_up_demo() {
     install_project demo "The first time, it compiles for a minute or two."
     if ! has glslangValidator && ! has glslc && [[ $(aiogpu devices --json) == *'"vulkan"'* ]]; then
         pip_install slang "Vulkan needs its GLSL compiler." || say "Going on without it."
+    fi
+    if has nvidia-smi && ! "$python" -c 'import cuda.bindings' 2>/dev/null; then
+        pip_install "$(cuda_extra)" "It has NVIDIA's compiler." || say "Going on without CUDA."
     fi
     works && return
     say "No device works yet, so one that runs on the CPU is needed."

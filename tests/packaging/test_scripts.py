@@ -32,6 +32,8 @@ case "$call" in
     *"pip install"*ziglang) ln -s "$0" "$HOME/zig" ;;
     *"pip install"*cython*) rm "$HOME/no-cython" ;;
     "apt-get install"*pocl* | *"pip install"*cpu*) : > "$HOME/device" ;;
+    "nvidia-smi"*) echo "$DRIVER" ;;
+    *"import cuda.bindings") exit 1 ;;
     *"aiogpu doctor"*) [ -e "$HOME/device" ] ;;
 esac
 """
@@ -87,6 +89,14 @@ def test_a_missing_device_comes_from_apt_if_possible_and_else_from_pip(run, user
     assert done.returncode == 0
     assert ("apt-get install" in calls, "-e .[cpu]" in calls) == (by_apt, not by_apt)
     assert ("pocl-opencl-icd" if by_apt else "Intel's own licence") in done.stderr
+
+
+@pytest.mark.parametrize(("driver", "extra"), [("580.178.04", "cuda"), ("550.54", "cuda12")])
+def test_the_demo_adds_the_cuda_that_suits_a_cards_driver(run, tmp_path, driver, extra):
+    assert "[cuda" not in run("demo")[1]
+    shutil.copy(tmp_path / ".venv/bin/gcc", tmp_path / ".venv/bin/nvidia-smi")
+    done, calls = run("demo", DRIVER=driver)
+    assert done.returncode == 0 and f"-e .[{extra}]\n" in calls
 
 
 @pytest.mark.parametrize("command", [["demo"], ["test"], ["test", "--device", "vulkan"]])
