@@ -112,7 +112,7 @@ async def make_ways(gpu: aiogpu.Device, plain: Plain) -> dict[str, Classify]:
     with carrying_on("the example"):
         batcher = partial(aiogpu.Batcher, await example.load(gpu, plain.model), max_size=SIZES[-1])
         ways["aiogpu"] = batcher(concurrency=CONCURRENCY)
-        ways["aiogpu-1-at-once"] = batcher(concurrency=1)
+        ways["aiogpu-2-at-once"] = batcher(concurrency=2, max_wait=0.04)
     ways["unbatched-to_thread"] = partial(asyncio.to_thread, plain.one)
     # Many threads fight for the GIL, so one may be quicker.
     run = asyncio.get_running_loop().run_in_executor

@@ -25,7 +25,7 @@ import aiogpu
 SIDE = 224
 # cuDNN makes a plan for each new shape, which is slow. So a batch is padded to one of these sizes.
 SIZES = (1, 2, 4, 8, 16, 24, 32)
-CONCURRENCY = 2  # one batch uploads while the other is in the model
+CONCURRENCY = 1  # two batches at once would be smaller, and their threads would compete for the GIL
 MAX_BYTES = MAX_PIXELS = 1 << 24
 FORMATS = ("JPEG", "PNG", "WEBP")
 LABELS = torchvision.models.ResNet50_Weights.DEFAULT.meta["categories"]  # ImageNet's

@@ -2,24 +2,16 @@
 
 import argparse
 import re
-import subprocess
-import sys
 from urllib.parse import unquote
 
 import pytest
 
 import aiogpu
 from aiogpu._cli import make_parser
-from tests.docs.pages import PAGES, ROOT, programs, prose
+from tests.docs.pages import PAGES, ROOT, all_programs, check_program, prose
 from tests.packaging.surface import public_members
 
-PROGRAMS = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in PAGES
-    for number, code in enumerate(programs(page), 1)
-]
-# A comment after `print(...)` that looks like a value, and not like a remark, is what it prints.
-_PROMISED = re.compile(r"^ *print\(.*\)  # ([\[(].*[\])]|\S+)$", re.M)
+PROGRAMS = all_programs(on_cuda=False)
 REFERENCE = (ROOT / "docs" / "reference.md").read_text("utf-8")
 
 
@@ -33,15 +25,9 @@ def links(page):
     return [link for link in re.findall(r"\]\(([^)\s]+)\)", text) if ":" not in link]
 
 
-@pytest.mark.parametrize("code", PROGRAMS)
-def test_a_program_runs_and_prints_what_it_says(code, tmp_path):
-    (tmp_path / "example.py").write_text(code, "utf-8")
-    command = [sys.executable, "-W", "error::ResourceWarning", "example.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert not re.search("Traceback|Validation (Error|Warning)", done.stdout + done.stderr)
-    for line in _PROMISED.findall(code):
-        assert line in done.stdout.splitlines()
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_runs_and_prints_what_it_says(name, tmp_path):
+    check_program(PROGRAMS[name], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
