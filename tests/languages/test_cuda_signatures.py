@@ -217,13 +217,16 @@ def test_unused_parameters():
 
 def test_dynamic_shared_memory_is_needed_where_it_is_reached():
     found = kernels(
-        """extern __shared__ int pool[];
+        """#include <cuda_fp16.h>
+        extern __shared__ int pool[];
+        __global__ void halves(half *y) { half v = y[0] + y[1]; y[0] = v + half(pool[int(v)]); }
         __device__ __noinline__ int peek(int i) { return pool[i]; }
         __global__ void direct(int *y) { extern __shared__ int own[]; y[0] = own[y[1]]; }
         __global__ void through(int *y) { y[0] = peek(y[1]); }
         __global__ void fixed(int *y) { __shared__ int s[4]; s[y[0]] = 1; y[0] = s[y[1]]; }"""
     )
-    assert {name for name, each in found.items() if each.needs_local} == {"direct", "through"}
+    needing = {name for name, each in found.items() if each.needs_local}
+    assert needing == {"direct", "through", "halves"}
 
 
 @pytest.mark.parametrize(
@@ -233,6 +236,11 @@ def test_dynamic_shared_memory_is_needed_where_it_is_reached():
         ("__managed__ int v[2];", "", True),
         ("namespace { __device__ int v[2]; }", "v[y[1]]++;", True),
         ("", "static int v[2]; v[y[1]]++;", True),
+        (
+            "__device__ int f(int i) { static const int v[3] = {1, 2, 5}; return v[i]; }",
+            "static int m = 0, v[2]; v[f(y[1])]++;",
+            True,
+        ),
         ("__device__ const int v[2] = {1, 2};", "", False),
         ("__constant__ int v[2] = {1, 2};", "", False),
         ("", "static const int v[3] = {1, 2, 5};", False),

@@ -15,6 +15,7 @@ _VARIABLE = re.compile(
 )
 _EXPORT = re.compile(r"^\.visible \.(?:global|const) [^\n=;]*?([\w$]++)(?:\[\d*+\])*+ *+[=;]", re.M)
 _FILE = re.compile(r'^\s?\.file\s++(\d{1,9}) "([^\n]*)"', re.M)
+_BRACE = re.compile(r"//[^\n]*+|[{}]")
 _WORD = re.compile(r"[\w$]++")
 
 
@@ -39,7 +40,7 @@ def read_module(ptx: str) -> Module:
     entries, exports = [], _EXPORT.findall(ptx)
     for match in _FUNCTION.finditer(ptx):
         if match[5]:  # it has a body
-            body = ptx[match.end() : ptx.find("\n}", match.end())]
+            body = _body(ptx, match.end())
             mentions[match[2]] = set(_WORD.findall(body))
             if match[0].startswith(".visible"):
                 exports.append(match[2])
@@ -68,6 +69,16 @@ def read_module(ptx: str) -> Module:
 def read_files(ptx: str) -> dict[int, str]:
     """The source files, by the numbers that debugging entries know them by."""
     return {int(number): path.replace("\\\\", "/") for number, path in _FILE.findall(ptx)}
+
+
+def _body(ptx: str, start: int) -> str:
+    """Inline assembly has braces of its own, also at the start of a line."""
+    depth = 1
+    for brace in _BRACE.finditer(ptx, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return ptx[start : brace.start()]
+    return ptx[start:]
 
 
 def _reach(function: str, mentions: dict[str, set[str]]) -> set[str]:

@@ -53,9 +53,13 @@ def read_program(
         for entry in entries
         if entry.tag in (Tag.FUNCTION, Tag.VARIABLE) and (symbol := _symbol(entry))
     }
-    shared = any(
-        _is_writable(name, by_symbol.get(name), foreign, texts) for name in module.variables
+    statics = Counter(
+        local[1]
+        for name in module.variables
+        if name not in by_symbol and (local := _LOCAL_STATIC.fullmatch(name))
     )
+    shared = any(_is_writable(name, by_symbol.get(name), foreign) for name in module.variables)
+    shared = shared or not all(_are_const(name, count, texts) for name, count in statics.items())
     kernels = {kernel.symbol: kernel for kernel in module.kernels}
     if strays := [name for name, symbol in instances.items() if symbol not in kernels]:
         raise BuildError(f"{strays[0]!r} in instances= is not a __global__ function")
@@ -94,15 +98,17 @@ def _symbol(entry: Entry) -> str:
     return next((entry.texts[key] for key in keys if key in entry.texts), "")
 
 
-def _is_writable(symbol: str, entry: Entry | None, foreign: set[int], texts: Iterable[str]) -> bool:
+def _is_writable(symbol: str, entry: Entry | None, foreign: set[int]) -> bool:
     if entry is not None:
         return entry.numbers.get(Attribute.FILE) not in foreign and not types.is_const(entry.type)
-    if local := _LOCAL_STATIC.fullmatch(symbol):
-        # No entry describes a function's static variable. In doubt, it can be written.
-        pattern = re.compile(rf"\bstatic\b([^;=(){{}}]{{0,200}})\b{local[1]}\b")
-        heads = [head for text in texts for head in pattern.findall(text)]
-        return not heads or not all(re.search(r"\bconst(?:expr)?\b[^*<>]*$", h) for h in heads)
-    return not symbol.startswith(_MADE_UP)
+    return not symbol.startswith(_MADE_UP) and not _LOCAL_STATIC.fullmatch(symbol)
+
+
+def _are_const(name: str, count: int, texts: Iterable[str]) -> bool:
+    """No entry describes a function's static variables. In doubt, they can be written."""
+    pattern = re.compile(rf"\bstatic\b([^;=(){{}}]{{0,200}})\b{name}\b")
+    heads = [head for text in texts for head in pattern.findall(text)]
+    return len(heads) >= count and all(re.search(r"\bconst(?:expr)?\b[^*<>]*$", h) for h in heads)
 
 
 def _names(functions: Mapping[str, Entry], taken: Iterable[str]) -> dict[str, str]:
