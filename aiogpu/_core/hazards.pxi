@@ -154,8 +154,8 @@ cdef int track(Command command) except -1:
             memory = memory_of(access)
             if memory.predecessor is not None:
                 follow_predecessor(command, memory)
-            if op.sort == BUFFER_FENCE:
-                follow_readers(command, memory, access.start, access.end)
+            if op.sort == BUFFER_FENCE or memory.fenced is not None:
+                track_for_fences(command, memory, access)
             if memory.writer is not command:
                 follow(command, memory.writer)
                 readers_of(memory, access).read(command, memory, access.start, access.end)
@@ -219,6 +219,20 @@ cdef int follow_all(Command command, Memory memory) except -1:
         for index in range(found.ranges.count):
             follow_each(command, &(<Readers>found.at(index).value).commands)
     return 0
+
+
+cdef int track_for_fences(Command command, Memory memory, Access* access) except -1:
+    """A fence on all of it stands for the readers before it, so the next needn't find those."""
+    cdef bint is_fence = command.op.sort == BUFFER_FENCE
+    if memory.fenced is not None and not is_unfinished(memory.fenced.commands.items[0]):
+        memory.fenced = None
+    if is_fence and access.flags & ENTIRE and memory.fenced is not None:
+        follow_each(command, &memory.fenced.commands)
+    elif is_fence:
+        follow_readers(command, memory, access.start, access.end)
+    if is_fence and access.flags & ENTIRE:
+        memory.fenced = Readers.__new__(Readers)
+    return 0 if memory.fenced is None else push(&memory.fenced.commands, command)
 
 
 cdef int follow_readers(Command fence, Memory memory, int64_t start, int64_t end) except -1:

@@ -64,6 +64,7 @@ cdef class Memory:
     cdef Ranges writers  # the last of each part since then
     cdef Readers readers  # of all of it
     cdef Ranges part_readers
+    cdef Readers fenced  # the last fence on all of it, and the readers since then
     cdef int64_t read_start, read_end  # of the last read while parts had writers
     cdef int64_t epoch  # rises with each withdrawal, which voids what `Readers` have worked out
     cdef Ranges undone  # the writes of the command being withdrawn, and whether each is entire

@@ -322,7 +322,7 @@ cdef class Order:
             command.priority = urgent.priority
             if type(command.line) is CommandList:
                 push(&moved.ranges, command)
-            elif command.op is not None and command.op.sort == FOREIGN:
+            elif command.op is not None and command.op.sort == FOREIGN and not command.marks.kept:
                 self.raised.append(command)
         sort_by_seq(&moved.ranges)
         for index in range(moved.ranges.count):
@@ -352,7 +352,7 @@ cdef class Order:
         command.state = RUNNING
         if command.role == WORK:
             self.running += 1
-            if not command.marks.kept:
+            if not command.marks.kept and command.op.sort != BUFFER_FENCE:
                 command.stream.floor = max(command.stream.floor, command.seq)
 
     cdef int end(self, Command command, int state) except -1:

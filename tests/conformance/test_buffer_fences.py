@@ -71,6 +71,35 @@ async def test_many_fences_behind_one_gate_all_end(gpu):
 
 
 @one_loop
+@pytest.mark.parametrize("waits_for", ["before", "before a withdrawn one", "after"])
+async def test_it_waits_for_readers_on_either_side_of_another_fence(gpu, waits_for):
+    x, y = await gpu.zeros(64, "i4"), await gpu.zeros(64, "i4")
+    async with GatedStreams(gpu) as last:
+        async with GatedStreams(gpu) as first:
+            before, after = (first, last) if waits_for == "after" else (last, first)
+            await before.queue(lambda: y[:8].copy_from(x[:8]))
+            other = x.fence()
+            await after.queue(lambda: y[8:16].copy_from(x[8:16]))
+            assert "withdrawn" not in waits_for or other.withdraw()
+            fence = x.fence()
+        await settle(gpu)
+        assert not fence.done()
+    await fence
+
+
+@one_loop
+async def test_it_keeps_no_earlier_work_of_its_stream_from_being_withdrawn(gpu):
+    x, idle = await gpu.zeros(64, "i4"), await gpu.empty(64, "i4")
+    with pytest.raises(KeyError):
+        async with gpu.stream() as stream:
+            kernels.hold(stream)
+            task = x.fill(7)
+            await idle.fence()
+            raise KeyError
+    assert task.status == "withdrawn" and await holds(x, 0)
+
+
+@one_loop
 async def test_what_it_refuses(gpu):
     y = await gpu.zeros(4, "i4")
     with gpu.record(), pytest.raises(aiogpu.Error, match="can't be recorded"):

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from aiogpu._core.core import StreamState
+from aiogpu._core.core import READ, StreamState, outline
 from tests.scheduling.bench import Bench, failure, memory, operation, part
 
 N = 1000
@@ -62,6 +62,13 @@ def test_each_command_has_a_few_dependencies_on_average(pattern):
     assert sum(command.dependants for command in commands) <= 4 * len(commands)
     assert bench.ready <= len(commands) + 4  # the others are joins
     assert len(bench.finish()) == len(commands)
+
+
+def test_a_buffers_fence_does_not_follow_each_rows_reader_again():
+    bench, x, commands = Bench(), memory(N), []
+    for row in rows(x):
+        commands += [bench.queue(reads=[row]), bench.queue(outline("", "fence", [(*x, READ)]))]
+    assert sum(command.dependants for command in commands) <= 2 * N
 
 
 def test_a_view_that_grows_does_not_follow_each_row_again():
