@@ -259,9 +259,9 @@ def _copy(arguments: Sequence[Any]) -> Op:
     other = arguments[1]
     buffer._check_writable("copy to")
     if not isinstance(other, Buffer):
-        raise ArgumentError(
-            f"copy_from takes a Buffer, not {type(other).__name__}; for host data use `write`"
-        )
+        cure = "" if isinstance(other, np.ndarray) else hosts.cure_for(other)
+        cure = cure or "; for host data use `write`"
+        raise ArgumentError(f"copy_from takes a Buffer, not {type(other).__name__}{cure}")
     live_on(buffer._engine, other)
     if (other.shape, other.dtype) != (buffer.shape, buffer.dtype):
         raise ArgumentError(

@@ -8,7 +8,7 @@ from aiogpu._api.buffer import Buffer, from_host
 from aiogpu._api.task import Task
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
-from aiogpu._interop.calls import ForeignCall, Function
+from aiogpu._interop.calls import PLAIN_FUNCTIONS, ForeignCall, Function
 from aiogpu._interop.on_numpy import Unsent
 from aiogpu._interop.sharing import sharing_of
 from aiogpu._interop.trees import mapped
@@ -20,10 +20,7 @@ class Foreign:
         if not callable(fn):
             raise ArgumentError(f"`foreign` takes a function or a model, not {fn!r:.60}")
         if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
-            raise ArgumentError(
-                "`foreign` calls its function once, on a thread, so it takes a plain `def` that "
-                "neither awaits nor yields"
-            )
+            raise ArgumentError(PLAIN_FUNCTIONS)
         self._engine = engine
         name = str(getattr(fn, "__name__", type(fn).__name__))
         self._function = Function(sharing_of(engine, Buffer).crew(library), fn, name)
@@ -55,6 +52,9 @@ class ForeignTask(Task):
             raise self._engine.error_of(self._command)
         finally:
             del self  # it has the exception, whose traceback has this frame and its catcher's
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a task has no attribute {name!r}; `await` it for the call's result")
 
     def _raise(self) -> None:
         """Left to `__await__`."""

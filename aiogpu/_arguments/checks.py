@@ -2,7 +2,6 @@
 numbers by itself, and asks here to have anything else converted, or refused in words."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from aiogpu._arguments import geometry, layouts, parameters, values
+from aiogpu._arguments import geometry, hosts, layouts, parameters, values
 from aiogpu._arguments.slots import refuse_slots
 from aiogpu._arguments.values import Misfit
 from aiogpu._arguments.views import live_on
@@ -137,9 +136,7 @@ class Checks:
     def _misfit(self, problem: str, parameter: Parameter, arg: Any) -> str:
         wanted = parameter.type
         if not isinstance(arg, View):
-            cure = "; upload it with `await gpu.array(...)`" if isinstance(arg, np.ndarray) else ""
-            if inspect.iscoroutine(arg):
-                cure = "; `await` it first"
+            cure = hosts.cure_for(arg)
             return f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}"
         live_on(self._engine, arg)
         if problem == "alignment":

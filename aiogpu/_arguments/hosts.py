@@ -1,5 +1,6 @@
 """Host arrays: what users pass in, and copying a range of one whatever its strides."""
 
+import inspect
 import math
 import operator
 import sys
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._core import View
+from aiogpu._core import Handle, View
 from aiogpu._errors import ArgumentError
 
 _MAX_RECORD = 1 << 20
@@ -19,11 +20,30 @@ _HASHABLE = frozenset(map(type, [*_PLAIN, *_NUMBERS]))
 
 
 def shown(value: object) -> str:
-    """For a message. An int of thousands of digits has no `repr`."""
+    """For a message. An int of thousands of digits has no `repr`, and a device array's waits."""
+    if _is_on_a_device(value):
+        return "on a device"
     try:
         return f"{value!r:.80}"
     except ValueError:
         return "something too large to show"
+
+
+def cure_for(value: object) -> str:
+    """For a message about something that was given in a buffer's place."""
+    if inspect.iscoroutine(value) or isinstance(value, Handle):
+        return "; `await` it first"
+    if _is_on_a_device(value):
+        return "; make a buffer of it with `gpu.adopt(...)`"
+    return "; upload it with `await gpu.array(...)`" if isinstance(value, np.ndarray) else ""
+
+
+def _is_on_a_device(value: Any) -> bool:
+    """Whether it is an array of pyopencl's, PyTorch's or CuPy's."""
+    kind = type(value)
+    return hasattr(kind, "with_queue") or (
+        hasattr(kind, "__cuda_array_interface__") and bool(getattr(value, "is_cuda", True))
+    )
 
 
 def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -90,6 +110,8 @@ def as_array(host: Any) -> np.ndarray:
         return host
     if isinstance(host, np.ma.MaskedArray):
         raise ArgumentError("a device can't hold a mask; pass `array.filled(value)`")
+    if hasattr(type(host), "with_queue"):  # NumPy would fetch each element of pyopencl's array
+        raise ArgumentError(f"this {type(host).__name__} is on a device{cure_for(host)}")
     try:
         if isinstance(host, View):
             return np.asarray(host)  # which it refuses, with the cure

@@ -19,7 +19,9 @@ from aiogpu._loops.threads import OPENING_THREAD
 
 _MOST_COPIERS = 6  # threads for each direction
 _EXIT_SECONDS = 2.0
-_BUSY_EXIT_SECONDS = 30.0  # for a CPU driver, which may be compiling for each of many launches
+# For a CPU driver, which may be compiling for each of many launches. And for a foreign call: a
+# thread that is stopped inside a library's C++ aborts the process.
+_BUSY_EXIT_SECONDS = 30.0
 _OPENING_SECONDS = 30.0
 _live: set["Driver"] = set()
 
@@ -107,9 +109,8 @@ class Driver:
             self.player.stop()
             for threads in self.callers:  # first, since they use the copiers
                 threads.stop()
-            deadline = time.monotonic() + _EXIT_SECONDS / 2
             for threads in self.callers:
-                threads.join(max(deadline - time.monotonic(), 0) if self.exiting else None)
+                threads.join()
             for threads in (self.allocator, *self.copiers):
                 threads.stop()
             self._playing.join()
@@ -159,6 +160,10 @@ def _stop_all() -> None:
     for driver in drivers:
         driver.exiting = True
         driver.shut_down()
+    began = time.monotonic()
+    for threads in (threads for driver in drivers for threads in driver.callers):
+        threads.stop()
+        threads.join(max(began + _BUSY_EXIT_SECONDS - time.monotonic(), 0))
     began = time.monotonic()
     for driver in drivers:
         driver.stopped.wait(max(began + _EXIT_SECONDS - time.monotonic(), 0))

@@ -1,19 +1,22 @@
 """A foreign call: a host command that runs a function, and then waits for what that has queued."""
 
+import contextlib
+import inspect
 import math
 import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from aiogpu._arguments.slots import refuse_slots, snapshot, take_leases
 from aiogpu._arguments.views import live_on
-from aiogpu._core import READ, UPDATE, StreamState, View, clock, lock, outline
+from aiogpu._core import READ, UPDATE, Handle, StreamState, View, clock, lock, outline
 from aiogpu._engine.failures import Failure
 from aiogpu._engine.threads import EagerThread
-from aiogpu._errors import DeviceLostError, Error
+from aiogpu._errors import ArgumentError, DeviceLostError, Error
 from aiogpu._interop.crew import Crew
 from aiogpu._interop.library import Session
 from aiogpu._interop.on_numpy import Unsent
@@ -21,6 +24,13 @@ from aiogpu._interop.raised import Raised
 from aiogpu._interop.regions import Loan
 from aiogpu._interop.trees import mapped
 from aiogpu._loops import stage
+
+PLAIN_FUNCTIONS = (
+    "`foreign` calls its function once, on a thread, so it takes a plain `def` that neither awaits "
+    "nor yields"
+)
+_UNRUN = (CoroutineType, GeneratorType, AsyncGeneratorType)
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(slots=True)
@@ -47,6 +57,8 @@ class ForeignCall:
             if isinstance(value, View):
                 library.check(live_on(engine, value))
                 views.append(value := snapshot(value))
+            elif isinstance(value, Handle):
+                raise ArgumentError(f"{function.name} was given a task; `await` it for its result")
             else:
                 refuse_slots([value])
             return value
@@ -113,9 +125,10 @@ class _Job:
         try:
             self._session = self._begin(self._views, self.command.priority, self._loans)
             self._result = self._call_in(self._session)
-        except Exception as error:
-            return error
-        except BaseException as error:  # it must not pass for the awaiting task's own
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                return error
+            # These must not pass for the awaiting task's own.
             name = self._function.name
             return Error(f"{name} raised {error!r}, which a foreign call can't pass on")
         return None
@@ -133,10 +146,23 @@ class _Job:
                 self._arguments,
                 lambda value: session.lend(value) if isinstance(value, View) else value,
             )
-            return mapped(self._function.fn(*args, **named), take)
+            result = self._function.fn(*args, **named)
+            if isinstance(result, _UNRUN):
+                getattr(result, "close", bool)()
+                raise ArgumentError(f"{self._function.name} did nothing. {PLAIN_FUNCTIONS}")
+            return mapped(result, take)
 
     def _is_readonly(self, result: View) -> bool:
-        return {view._readonly for view in self._views if view._memory is result._memory} == {True}
+        met = [
+            view
+            for view in self._views
+            if view._memory is result._memory
+            and max(view._start, result._start) < min(view._end, result._end)
+        ]
+        return any(view._readonly for view in met) and not any(
+            not view._readonly and view._start <= result._start and result._end <= view._end
+            for view in met
+        )
 
     def _end(self, raised: Exception | None, error: Error | None, started: float) -> None:
         engine, command, call = self._crew.engine, self.command, self._call()
@@ -170,6 +196,10 @@ def _clear_frames(error: BaseException) -> None:
         each = left.pop()
         if id(each) not in seen:
             seen.add(id(each))
-            traceback.clear_frames(each.__traceback__)
+            for frame, _ in traceback.walk_tb(each.__traceback__):
+                # If it was raised before, its catcher is here too, and clearing would close that.
+                if not frame.f_code.co_flags & _SUSPENDS:
+                    with contextlib.suppress(RuntimeError):  # it is still running
+                        frame.clear()
             left += [other for other in (each.__cause__, each.__context__) if other is not None]
             left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

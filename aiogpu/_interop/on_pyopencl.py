@@ -14,7 +14,7 @@ from aiogpu._backends.opencl import api
 from aiogpu._backends.opencl.backend import OpenCLBackend
 from aiogpu._backends.opencl.context import MemoryObject
 from aiogpu._backends.opencl.loader import import_pyopencl
-from aiogpu._core import View, lock
+from aiogpu._core import Allocation, View, lock
 from aiogpu._errors import ArgumentError
 from aiogpu._interop.library import check_aligned, loaded
 from aiogpu._interop.regions import Found, Regions
@@ -34,15 +34,21 @@ class OnPyOpenCL:
 
     @cached_property
     def queue(self) -> Any:
+        """pyopencl caches its kernels by context. This queue's is equal to the program's own but
+        hashes apart, or that program's threads would set the arguments of the same kernels."""
         cl = import_pyopencl()
-        return cl.CommandQueue(cl.Context.from_int_ptr(self.backend.context.handle.value))
+        context = cl.Context.from_int_ptr(self.backend.context.handle.value)
+        context.__class__ = type("Context", (cl.Context,), {"__hash__": object.__hash__})
+        return type("CommandQueue", (cl.CommandQueue,), {"context": context})(context)
 
     @cached_property
     def allocator(self) -> Any:
         """Freeing memory may wait for a running kernel, and pyopencl keeps the GIL meanwhile."""
         from pyopencl import tools
 
-        return tools.MemoryPool(tools.ImmediateAllocator(self.queue))
+        pool = tools.MemoryPool(tools.ImmediateAllocator(self.queue))
+        self.regions.engine.driver.own(Allocation(0, 0), lambda _: pool.stop_holding())
+        return pool
 
     def check(self, view: View) -> None:
         check_aligned(view)
@@ -57,7 +63,7 @@ class OnPyOpenCL:
         if not array.flags.c_contiguous:
             raise ArgumentError(
                 f"a buffer is contiguous and in C order, and this array has strides {array.strides}"
-                "; use the array that it is a view of"
+                "; make a copy in C order, or use the array that it is a view of"
             )
         cl, context = import_pyopencl(), self.backend.context
         if array.context.int_ptr != context.handle.value:
@@ -89,14 +95,22 @@ class OnPyOpenCL:
 
 
 class _Session:
-    def __init__(self, library: OnPyOpenCL, _: list[View], priority: int, loans: list[Any]) -> None:
+    """pyopencl's scans and reikna ignore an array's offset, and a sub-buffer must be aligned. So
+    an argument that is off the alignment is lent as a copy, which goes back at the end."""
+
+    def __init__(
+        self, library: OnPyOpenCL, views: list[View], priority: int, loans: list[Any]
+    ) -> None:
         self._library = library
         self._loans = loans
         self._wait = partial(_wait, library.backend, library.queue, ())
-        self._waits: list[Callable[[], None]] = [self._wait]
-        pool = library.allocator
-        if pool.managed_bytes - pool.active_bytes > _MOST_POOLED:
-            pool.free_held()
+        self._waits: list[Callable[[], None]] = []  # for results on other queues
+        self._pool = library.allocator  # made here, where only one call is at a time
+        self._alignment = library.regions.engine.info.limits.alignment
+        self._written = {_span(view) for view in views if not view._readonly}
+        self._copies: dict[tuple[int, int, int], Any] = {}  # by span
+        self._origins: dict[int, tuple[View, Any, Any, int]] = {}  # by the copy's handle
+        self._aliased = _aliased(views)
 
     def current(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -108,7 +122,7 @@ class _Session:
         if view._start < view._end:
             allocation, start, alone = view._address()
             handle = cast(MemoryObject, allocation).handle.value or 0
-            offset = start % library.regions.engine.info.limits.alignment
+            offset = start % self._alignment
             size = offset + view._end - view._start
             data = import_pyopencl().Buffer.from_int_ptr(handle)
             if not alone:
@@ -116,22 +130,64 @@ class _Session:
             with lock:
                 data._aiogpu_loan = library.regions.expose(view, handle, 0)
             self._loans.append(weakref.ref(data._aiogpu_loan))
-        return Array(library.queue, view._shape, view._dtype, "C", library.allocator, data, offset)
+        if offset and _span(view) not in self._aliased:
+            data, offset = self._copies.get(_span(view)) or self._copy(view, data, offset), 0
+        return Array(library.queue, view._shape, view._dtype, "C", self._pool, data, offset)
 
     def take(self, value: Any) -> Any:
         if (answer := self._library.find(value)) is None:
             return value
         if value.queue != self._library.queue:
             self._waits.append(answer[1])
+        found, regions = answer[0], self._library.regions
         with lock:
-            return self._library.regions.buffer_on(answer[0])
+            if (origin := self._origins.get(found.place[0])) is None:
+                return regions.buffer_on(found)
+            start = origin[0]._start + found.place[1]
+            whole = regions.whole(origin[0])
+            return whole._part(start, start + found.size, found.dtype, found.shape, False)
 
     def finish(self, succeeded: bool) -> None:
         for wait in self._waits:
             wait()
+        # They are let go here, or their loans would pass for those of arrays that were kept.
+        self._copies.clear()
+        while self._origins:
+            view, copy, data, offset = self._origins.popitem()[1]
+            if succeeded and _span(view) in self._written:
+                self._enqueue_copy(data, copy, view, dst_offset=offset)
+        self._wait()
+        if self._pool.managed_bytes - self._pool.active_bytes > _MOST_POOLED:
+            self._pool.free_held()
 
     def wait_later(self) -> Callable[[], object]:
         return self._wait
+
+    def _copy(self, view: View, data: Any, offset: int) -> Any:
+        copy = self._copies[_span(view)] = self._pool(view._end - view._start)
+        self._origins[copy.int_ptr] = view, copy, data, offset
+        self._enqueue_copy(copy, data, view, src_offset=offset)
+        return copy
+
+    def _enqueue_copy(self, target: Any, source: Any, view: View, **offset: int) -> None:
+        size, queue = view._end - view._start, self._library.queue
+        import_pyopencl().enqueue_copy(queue, target, source, byte_count=size, **offset)
+
+
+def _aliased(views: list[View]) -> set[tuple[int, int, int]]:
+    """The spans that overlap another one, in a memory that the call may write."""
+    written = {id(view._memory) for view in views if not view._readonly}
+    found, furthest = set(), (0, 0, 0)
+    for span in sorted({_span(view) for view in views if view._start < view._end}):
+        if span[0] == furthest[0] and span[0] in written and span[1] < furthest[2]:
+            found |= {span, furthest}
+        if span[0] != furthest[0] or span[2] > furthest[2]:
+            furthest = span
+    return found
+
+
+def _span(view: View) -> tuple[int, int, int]:
+    return id(view._memory), view._start, view._end
 
 
 def _is_array(value: object) -> bool:

@@ -3,11 +3,12 @@
 import copy
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from aiogpu._core import Command, StreamState
 from aiogpu._engine.failures import Failure
 from aiogpu._errors import Error
+from aiogpu._interop.trees import PLAIN
 
 
 class Raised(Failure):
@@ -48,6 +49,14 @@ def _text(error: Exception) -> str:
 
 def _copy(error: Exception) -> Exception | None:
     try:
-        return copy.copy(error)
+        twin = copy.copy(error)
     except Exception:  # its constructor takes other arguments than it keeps
         return None
+    # Anything else may be an array on the spoiled buffer, or refer to one.
+    return twin if all(map(_is_plain, (*twin.args, *vars(twin).values()))) else None
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return all(type(each) in PLAIN for each in cast(list[object], value))
+    return type(value) in PLAIN

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from aiogpu._backends.registry import BACKENDS, descriptor_of
-from aiogpu._core import Command, Signal, View, clock, lock
+from aiogpu._core import Command, Handle, Signal, View, clock, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.threads import Threads
 from aiogpu._errors import ArgumentError, UnsupportedError
@@ -79,9 +79,14 @@ class Sharing:
             answer = tensors.find(engine, array)
         if answer is None:
             wanted = "a DLPack tensor on CUDA" if self._backend.has_dlpack else "a pyopencl Array"
+            cure = "upload data from the host with `await gpu.array(...)`"
+            if isinstance(array, Handle):
+                cure = "`await` it for its result"
+            elif hasattr(array, "get_sub_region"):
+                cure = "wrap it in `pyopencl.array.Array(queue, shape, dtype, data=...)`"
             raise ArgumentError(
                 f"on {self._backend.title}, `adopt` takes {wanted}, not {type(array).__name__}; "
-                "upload data from the host with `await gpu.array(...)`"
+                + cure
             )
         with lock:
             engine.check()

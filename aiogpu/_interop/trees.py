@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-_PLAIN = frozenset((int, float, str, bool, bytes, type(None)))
+PLAIN = frozenset((int, float, str, bool, bytes, type(None)))
 
 
 def mapped(value: Any, change: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
@@ -16,13 +16,16 @@ def mapped(value: Any, change: Callable[[Any], Any], above: tuple[int, ...] = ()
     above = (*above, id(value))
     changes = {}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if type(item) not in _PLAIN and (new := mapped(item, change, above)) is not item:
+        if type(item) not in PLAIN and (new := mapped(item, change, above)) is not item:
             changes[key] = new
     if not changes:
         return value
     if isinstance(value, tuple):
         items = [changes.get(index, item) for index, item in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)
+        try:
+            return getattr(value, "_make", type(value))(items)
+        except TypeError:  # its constructor takes other arguments
+            return tuple(items)
     twin = copy.copy(value)
     for key, new in changes.items():
         twin[key] = new

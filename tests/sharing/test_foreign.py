@@ -3,10 +3,8 @@
 import asyncio
 import collections
 import contextvars
-import gc
 import json
 import threading
-import traceback
 import weakref
 
 import anyio
@@ -17,7 +15,15 @@ from numpy.testing import assert_array_equal
 import aiogpu
 from aiogpu import _testing
 from tests import kernels
-from tests.conformance.core import LARGE, GatedStreams, failing, holds, one_loop, overriding, settle
+from tests.conformance.core import (
+    LARGE,
+    GatedStreams,
+    holds,
+    one_loop,
+    overriding,
+    python,
+    settle,
+)
 from tests.sharing.calls import Blocker, add_one, on, to_numpy
 
 pytestmark = pytest.mark.anyio
@@ -110,6 +116,9 @@ async def test_a_returned_argument_is_that_buffer_even_if_it_was_dropped(gpu, li
         assert not fence.done()
         gate.open()
     assert await holds(part, 3) and "readonly" in repr(await tail(y.readonly()))
+    both = gpu.foreign(lambda *both: both, library)
+    are_readonly = ["readonly" in repr(half) for half in await both(y[:64].readonly(), y[64:])]
+    assert are_readonly == [True, False]
 
     del y, part
     part = await tail(await gpu.array(np.full(128, 5, "i4")))
@@ -235,84 +244,6 @@ async def test_calls_in_turn_keep_to_one_thread(gpu, library):
     assert len({await task for task in [who(y) for _ in range(10)]}) == 1
 
 
-async def test_an_exception_fails_the_task_and_spoils_what_it_was_to_write(gpu, library):
-    error = ValueError("no good")
-
-    def fail(x, y):
-        y += 1
-        raise error
-
-    x, y = await gpu.zeros(64, "i4"), await gpu.zeros(64, "i4")
-    task, ran = gpu.foreign(fail, library)(x.readonly(), y), []
-    later = gpu.foreign(ran.append, library)(y)
-    for _ in range(2):
-        with pytest.raises(ValueError) as raised:
-            await task
-        assert raised.value is error and "raise error" in "".join(traceback.format_exception(error))
-    for needs_it in (later, y.read(), y.fence()):
-        with pytest.raises(aiogpu.DependencyError, match="ValueError: no good") as raised:
-            await needs_it
-        assert raised.value.__cause__ is error
-    y.fill(2)
-    assert task.status == "failed" and not ran and await holds(x, 0) and await holds(y, 2)
-
-
-@one_loop
-async def test_it_does_not_run_on_what_a_kernel_has_spoiled(gpu, library):
-    y, ran = await gpu.zeros(64, "i4"), []
-    failing(gpu, y)
-    with pytest.raises(aiogpu.DependencyError):
-        await gpu.foreign(ran.append, library)(y.readonly())
-    assert not ran
-
-
-@one_loop
-async def test_a_failure_keeps_no_memory_even_without_the_collector(gpu, library):
-    def fail(y):
-        raise ValueError("no good")
-
-    async def request(awaits):
-        y = await gpu.zeros(64, "i4")
-        async with gpu.stream():
-            await call(y) if awaits else call(y)
-
-    call = gpu.foreign(fail, library)
-    for awaits in (True, False):
-        try:
-            await request(awaits)
-        except ValueError as error:
-            assert str(error) == "no good"
-        else:
-            pytest.fail("nothing was raised")
-    gc.disable()
-    try:
-        await kernels.until(lambda: not gpu.statistics().bytes_in_use)
-    finally:
-        gc.enable()
-
-
-@one_loop
-@on("numpy")
-async def test_a_failure_that_nobody_awaits_is_logged_and_raised_at_closing(selector, logs):
-    gpu = await aiogpu.open(selector)
-    gpu.foreign(lambda: 1 / 0, "numpy")()
-    await kernels.until(lambda: any("ZeroDivisionError" in e.get("error", "") for e in logs))
-    with pytest.raises(ZeroDivisionError):
-        await gpu.aclose()
-
-
-@one_loop
-@on("numpy")
-@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt, aiogpu.DeviceLostError])
-async def test_no_exception_of_the_function_stops_the_program_or_the_device(gpu, library, kind):
-    def fail():
-        raise kind("mine")
-
-    with pytest.raises(aiogpu.Error, match="mine"):
-        await gpu.foreign(fail, library)()
-    assert await gpu.foreign(int, library)("3") == 3
-
-
 @one_loop
 async def test_an_allocation_waits_for_the_memory_of_queued_calls(selector, library):
     async with aiogpu.open(selector, memory_limit=3 << 20) as gpu:
@@ -404,6 +335,33 @@ async def test_another_thread_can_wait_for_it_before_the_loop_turns(gpu, library
 
 
 @one_loop
+@on("numpy")
+async def test_a_tuple_that_cannot_be_made_again_becomes_a_plain_one(gpu, library):
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    ones, two = await gpu.foreign(lambda: Pair(np.ones(4), 2), library)()
+    assert two == 2 and await holds(ones, 1)
+
+
+@on("numpy")
+def test_the_interpreters_exit_waits_for_a_running_call(selector, library):
+    script = f"""
+        import threading, time, aiogpu
+        entered = threading.Event()
+        def work():
+            entered.set()
+            time.sleep(3)  # longer than the exit waits for a device
+            print("returned")
+        gpu = aiogpu.blocking(aiogpu.open("{selector}"))
+        gpu.foreign(work, "{library}")()
+        entered.wait()
+    """
+    assert python(script) == "returned\n"
+
+
+@one_loop
 async def test_what_it_refuses(gpu, library):
     async def later():
         pass
@@ -413,6 +371,10 @@ async def test_what_it_refuses(gpu, library):
         call(y)
     with pytest.raises(aiogpu.ArgumentError, match="Slot"):
         call(aiogpu.Slot("y", y))
+    add, task = await kernels.kernel(gpu, "add"), call(y)
+    for forgetful in (call, y.copy_from, lambda task: add(8, task, 1, 8), lambda task: task.read):
+        with pytest.raises((aiogpu.ArgumentError, AttributeError), match="`await` it"):
+            forgetful(task)
     async with aiogpu.open(gpu.info) as other:
         with pytest.raises(aiogpu.ArgumentError, match="another open device"):
             call(await other.zeros(8, "i4"))

@@ -8,7 +8,7 @@ import pyopencl as cl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pyopencl import array as cla
-from pyopencl import clrandom, scan, tools
+from pyopencl import clrandom, elementwise, scan, tools
 
 import aiogpu
 from aiogpu import _testing
@@ -75,6 +75,43 @@ async def test_an_fft_from_reikna(gpu):
     axpy(x.size, x, signal.view("f4"), 2.0, x.size)
     gpu.foreign(transform, "pyopencl")(spectrum, signal.readonly())
     assert_allclose(await spectrum.read(), np.fft.fft(2 * host.view("c8")), atol=1e-2)
+
+
+async def test_a_slice_off_the_alignment_is_right_where_offsets_are_ignored(gpu):
+    def work(part, same, other):
+        scan.InclusiveScanKernel(part.context, "i4", "a + b", neutral="0")(part)
+        return same[1:], cla.cumsum(other)
+
+    x = await gpu.array(np.arange(10, dtype="i4"))
+    call = gpu.foreign(work, "pyopencl")
+    tail, sums = await call(x[3:6], x[3:6].readonly(), x[7:].readonly())
+    assert (await x.read()).tolist() == [0, 1, 2, 3, 7, 12, 6, 7, 8, 9]
+    assert (await sums.read()).tolist() == [7, 15, 24]
+    x.fill(1)
+    assert (await tail.read()).tolist() == [1, 1]
+    offsets = gpu.foreign(lambda *arrays: [array.offset for array in arrays], "pyopencl")
+    assert await offsets(x[1:].readonly(), x[2:5].readonly()) == [0, 0]
+    assert await offsets(x[1:8].readonly(), x[2:5], x[6:7], x[8:]) == [4, 8, 24, 0]
+
+
+async def test_a_function_shares_no_kernel_with_the_programs_own_threads(gpu, queue):
+    def kernel_for(array):
+        return elementwise.get_fill_kernel(array.context, array.dtype)
+
+    call, x = gpu.foreign(lambda x: kernel_for(x + x), "pyopencl"), await gpu.zeros(4, "i4")
+    assert await call(x) is await call(x) is not kernel_for(cla.zeros(queue, 4, "i4"))
+
+
+async def test_an_array_in_a_buffers_place_is_refused_without_waiting_for_it(gpu, queue):
+    array, event = cla.zeros(queue, 4, "i4"), cl.UserEvent(queue.context)
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(4, "i4")
+    cl.enqueue_barrier(queue, wait_for=[event])
+    try:
+        for mistake in (lambda array: add(4, array, 1, 4), y.copy_from, y.write, gpu.array):
+            with pytest.raises(aiogpu.ArgumentError, match=r"gpu\.adopt"):
+                await mistake(array)
+    finally:
+        event.set_status(cl.command_execution_status.COMPLETE)
 
 
 async def test_the_task_ends_when_the_work_that_it_queued_has(gpu, queue):
@@ -152,6 +189,10 @@ async def test_an_adopted_array_in_a_graph_and_after_its_release(gpu, queue):
 async def test_temporaries_come_from_a_pool(gpu):
     where = gpu.foreign(lambda x: (x + x).base_data, "pyopencl")
     assert isinstance(await where(await gpu.zeros(64, "i4")), tools.PooledBuffer)
+    pool = await gpu.foreign(lambda x: (x + x).allocator, "pyopencl")(await gpu.zeros(64, "i4"))
+    assert pool.held_blocks
+    await gpu.aclose()
+    assert not pool.held_blocks
 
 
 async def test_the_context_outlives_the_device(queue):
@@ -174,6 +215,7 @@ async def test_what_adopt_refuses(gpu, opencl_gpu, queue):
     for device, given, words in (
         (gpu, array.T, "contiguous"),
         (gpu, np.zeros(4), "gpu.array"),
+        (gpu, array.data, "data="),
         (gpu, await gpu.empty(4, "i4"), "a buffer already"),
         (opencl_gpu, array, r"aiogpu.open\(array.context\)"),
     ):
