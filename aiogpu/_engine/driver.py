@@ -17,7 +17,7 @@ from aiogpu._engine.threads import Threads, start_thread
 from aiogpu._errors import Error
 from aiogpu._loops.threads import OPENING_THREAD
 
-_MOST_COPIERS = 6  # threads for each direction
+_MOST_COPIERS = 8  # threads for each direction
 _EXIT_SECONDS = 2.0
 # For a CPU driver, which may be compiling for each of many launches. And for a foreign call: a
 # thread that is stopped inside a library's C++ aborts the process.
@@ -51,7 +51,7 @@ class Driver:
         start_thread("keeper", self._keep)
         self.allocator = Threads("allocator")
         # Some for each direction, so that uploads and downloads don't wait for one another.
-        each = max(2, min(_MOST_COPIERS, cores() * 3 // 8))
+        each = max(2, min(_MOST_COPIERS, cores() // 2))
         self.copiers = (Threads("uploader", each), Threads("downloader", each))
         self.callers: list[Threads] = []  # of other libraries, made when one is first used
         # Apart from the allocator, because a release may wait for whatever kernel is running.
