@@ -150,6 +150,8 @@ async def test_closed_devices_leave_nothing(tap, selector):
     descriptors = len(os.listdir("/proc/self/fd"))
     watched += [await use() for _ in range(4)]
     await until(is_gone)
+    # On a busy machine a further build worker may have started, which leaves when it is idle.
+    await until(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 

@@ -86,14 +86,15 @@ async def test_an_array_outlives_its_device(selector, library):
 
 
 async def test_adopting_a_kept_array_gives_the_buffer_that_it_came_from(gpu, library):
-    kept, y = [], await gpu.zeros(256, "i4")
-    await gpu.foreign(kept.append, library)(y[64:])
+    start = gpu.info.limits.alignment
+    kept, y = [], await gpu.zeros(start + 192, "i4")
+    await gpu.foreign(kept.append, library)(y[start:])
     again = gpu.adopt(kept[0][64:])
     assert _testing.memory_of(again) is _testing.memory_of(y)
-    y[:192].fill(4)
+    y[: start + 128].fill(4)
     del y
     kept.clear()
-    others = [await gpu.zeros(256, "i4") for _ in range(8)]
+    others = [await gpu.zeros(start + 192, "i4") for _ in range(8)]
     assert (await again.read()).tolist() == [4] * 64 + [0] * 64 and await holds(others[0], 0)
 
 

@@ -16,12 +16,7 @@ from tests import kernels
 from tests.conformance.core import holds, one_loop, settle
 from tests.conftest import SELECTORS
 
-pytestmark = [
-    pytest.mark.anyio,
-    one_loop,
-    pytest.mark.backends("opencl"),
-    pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning"),
-]
+pytestmark = [pytest.mark.anyio, one_loop, pytest.mark.backends("opencl")]
 
 
 @pytest.fixture(scope="module")
