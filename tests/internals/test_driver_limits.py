@@ -91,9 +91,9 @@ def test_the_memory_model_is_enabled_only_with_device_scope(physical, monkeypatc
 @pytest.mark.anyio
 @pytest.mark.backends("opencl")
 async def test_fills_keep_to_the_widest_vector_of_a_device_without_64_bit_types(monkeypatch, hooks):
-    def narrowed(info):
+    def narrowed(info, context):
         target = dataclasses.replace(info._target, features=info.features - {"int64", "float64"})
-        return open_backend(dataclasses.replace(info, _target=target))
+        return open_backend(dataclasses.replace(info, _target=target), context)
 
     monkeypatch.setattr("aiogpu._engine.driver.open_backend", narrowed)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
