@@ -37,7 +37,7 @@ class _Future:
         return self._build.outcome is not None and self._build.outcome.cached
 
     def done(self) -> bool:
-        """Whether the build has ended, in any way. Never waits."""
+        """Whether the build has ended, in any way. Never waits for the build."""
         if self._build.outcome is None:
             return False
         with lock:

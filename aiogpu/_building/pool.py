@@ -19,6 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from aiogpu._backends.artifacts import Target
+from aiogpu._backends.seam import cores
 from aiogpu._building.flows import Promise
 from aiogpu._building.message import MalformedError, Message
 from aiogpu._building.process import Process
@@ -101,12 +102,11 @@ def machine_size() -> int:
     """How many workers a device gets."""
     with contextlib.suppress(KeyError, ValueError):
         return max(1, int(os.environ["AIOGPU_BUILD_WORKERS"]))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
+    usable = cores()
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())
-        cores = min(cores, math.ceil(quota / period))
-    return min(cores, _MAX_WORKERS)
+        usable = min(usable, math.ceil(quota / period))
+    return min(usable, _MAX_WORKERS)
 
 
 class WorkerPool:
