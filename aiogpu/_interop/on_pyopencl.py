@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from ctypes import byref, c_int32, c_size_t, c_void_p
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 from aiogpu._arguments.hosts import check_dtype
@@ -34,21 +34,29 @@ class OnPyOpenCL:
 
     @cached_property
     def queue(self) -> Any:
-        """pyopencl caches its kernels by context. This queue's is equal to the program's own but
-        hashes apart, or that program's threads would set the arguments of the same kernels."""
-        cl = import_pyopencl()
-        context = cl.Context.from_int_ptr(self.backend.context.handle.value)
-        context.__class__ = type("Context", (cl.Context,), {"__hash__": object.__hash__})
-        return type("CommandQueue", (cl.CommandQueue,), {"context": context})(context)
+        context_class, queue_class = _apart()
+        context = import_pyopencl().Context.from_int_ptr(self.backend.context.handle.value)
+        context.__class__ = context_class
+        queue = queue_class(context)
+        queue.context = context
+        self.regions.engine.driver.own(Allocation(0, 0), lambda _: self._close())
+        return queue
 
     @cached_property
     def allocator(self) -> Any:
         """Freeing memory may wait for a running kernel, and pyopencl keeps the GIL meanwhile."""
         from pyopencl import tools
 
-        pool = tools.MemoryPool(tools.ImmediateAllocator(self.queue))
-        self.regions.engine.driver.own(Allocation(0, 0), lambda _: pool.stop_holding())
-        return pool
+        return tools.MemoryPool(tools.ImmediateAllocator(self.queue))
+
+    def _close(self) -> None:
+        """Lets go of the context before the backend does, whose release frees the GIL."""
+        if (pool := vars(self).pop("allocator", None)) is not None:
+            pool.stop_holding()
+        context = vars(self).pop("queue").context
+        # These would keep it for good. The public way to empty them takes others' kernels too.
+        for kernels in getattr(loaded("pyopencl.tools"), "_first_arg_dependent_caches", ()):
+            kernels.pop(context, None)
 
     def check(self, view: View) -> None:
         check_aligned(view)
@@ -172,6 +180,17 @@ class _Session:
     def _enqueue_copy(self, target: Any, source: Any, view: View, **offset: int) -> None:
         size, queue = view._end - view._start, self._library.queue
         import_pyopencl().enqueue_copy(queue, target, source, byte_count=size, **offset)
+
+
+@cache
+def _apart() -> tuple[type, type]:
+    """pyopencl caches its kernels by context. Our queue's is equal to the program's own but hashes
+    apart, or that program's threads would set the arguments of the same kernels."""
+    cl = import_pyopencl()
+    return (
+        type("Context", (cl.Context,), {"__hash__": object.__hash__}),
+        type("CommandQueue", (cl.CommandQueue,), {"context": None}),
+    )
 
 
 def _aliased(views: list[View]) -> set[tuple[int, int, int]]:

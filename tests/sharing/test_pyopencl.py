@@ -97,6 +97,19 @@ async def test_a_function_shares_no_kernel_with_the_programs_own_threads(gpu, qu
     assert await call(x) is await call(x) is not kernel_for(cla.zeros(queue, 4, "i4"))
 
 
+async def test_a_closed_device_is_in_none_of_pyopencls_kernel_caches(gpu, queue):
+    def work(x):
+        cla.sum(x + x)
+        return weakref.ref(x.context)
+
+    own = elementwise.get_fill_kernel(queue.context, np.dtype("i4"))
+    context = await gpu.foreign(work, "pyopencl")(await gpu.zeros(4, "i4"))
+    await gpu.aclose()
+    gc.collect()
+    assert context() is None
+    assert elementwise.get_fill_kernel(queue.context, np.dtype("i4")) is own
+
+
 async def test_an_array_in_a_buffers_place_is_refused_without_waiting_for_it(gpu, queue):
     array, event = cla.zeros(queue, 4, "i4"), cl.UserEvent(queue.context)
     add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(4, "i4")
