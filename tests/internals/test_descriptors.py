@@ -15,7 +15,7 @@ async def test_many_launches_need_few_descriptor_pools(tap, vulkan_gpu):
     buffers = [await gpu.zeros(64, "i4") for _ in range(2)]
     for index in range(1500):
         task = add(64, buffers[index % 2], index, 64)
-        if index % 50 == 0:
+        if index % 5 == 0:  # each submission in flight has a pool, and may be of one launch
             await task
     assert await holds(buffers[1], sum(range(1, 1500, 2)))
     pools = tap.calls["vkCreateDescriptorPool"]
