@@ -72,12 +72,18 @@ def pytest_addoption(parser):
         action="store_true",
         help="pass the driver's context from one test's device to the next, to save time on a GPU",
     )
+    parser.addoption(
+        "--processes",
+        choices=["only", "none"],
+        help="run only the tests that are marked `processes`, or none of them",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*names): the modules, programs or layers it needs")
     config.addinivalue_line("markers", "backends(*names): it opens these, whatever `selector` is")
     config.addinivalue_line("markers", "long: a plain `scripts/test` leaves it to `--all`")
+    config.addinivalue_line("markers", "processes: it opens devices in processes of its own")
     # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # One new cache for the whole run, which parallel runners and subprocesses inherit.
@@ -88,10 +94,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    chosen, others = [], []
+    chosen, others, processes = [], [], config.getoption("--processes")
     for item in items:
         wanted = _backends_of(item)
-        (chosen if wanted <= _CHOSEN.keys() else others).append(item)
+        its_round = processes in (None, "only" if item.get_closest_marker("processes") else "none")
+        (chosen if its_round and wanted <= _CHOSEN.keys() else others).append(item)
         if not wanted <= SELECTORS.keys():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
     config.hook.pytest_deselected(items=others)

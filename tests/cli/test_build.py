@@ -10,6 +10,8 @@ import aiogpu
 from aiogpu._building import cache
 from tests import kernels
 
+pytestmark = pytest.mark.processes
+
 SHADER = kernels.source("vulkan", "add")
 SIGNATURE = "  main(int *y, int value, uint n)  local size (64, 1, 1)\n"
 

@@ -12,6 +12,8 @@ from aiogpu._backends import discovery
 from aiogpu._building.nvrtc import compiler
 from aiogpu._cli import nvrtc
 
+pytestmark = pytest.mark.processes
+
 TEMPLATE = """__global__ void plain(const float *x, int *y) { *y = *x; }
 template <class T> __global__ void scale(T *y, T factor) { *y *= factor; }"""
 NO_EXTRA = "sys.modules['cuda.bindings'] = None"

@@ -13,6 +13,8 @@ from aiogpu._backends import discovery
 from aiogpu._building.shaders import locate
 from aiogpu._cli import doctor
 
+pytestmark = pytest.mark.processes
+
 OTHER_KERNEL = """
 from dataclasses import replace
 from aiogpu._backends.registry import BACKENDS

@@ -12,6 +12,8 @@ import pytest
 import aiogpu
 from tests.building.faults import FAULTY_BOOT, Gate, alive, eventually, faulty_pool, fresh, store
 
+pytestmark = pytest.mark.processes
+
 # No `if __name__ == "__main__"`: a worker that imported this would print twice.
 SCRIPT = """
 import asyncio, json, os, aiogpu

@@ -6,6 +6,8 @@ import pytest
 
 from tests.docs.pages import all_programs, check_program
 
+pytestmark = pytest.mark.processes
+
 PROGRAMS = [
     pytest.param(code, id=name, marks=pytest.mark.needs(*re.findall("import (torch|cupy)", code)))
     for name, code in all_programs(on_cuda=True).items()

@@ -9,6 +9,8 @@ from tests.conformance.core import python
 from tests.conftest import SELECTORS
 from tests.docs.pages import ROOT, programs
 
+pytestmark = pytest.mark.processes
+
 PAGE = ROOT / "docs" / "debugging.md"
 SLANG = """RWStructuredBuffer<int> y;
 [shader("compute")] [numthreads(4, 1, 1)] void main(uint i : SV_DispatchThreadID) {

@@ -19,6 +19,8 @@ case "$call" in
     "sudo -n "*) [ -n "$MAY_SUDO" ] && shift && exec "$@" || exit 1 ;;
     "apt-cache policy"*) echo "  Candidate: 1.0" ;;
     "$FAILS") exit 1 ;;
+    *"--processes none"*) exit "${FIRST:-0}" ;;
+    *"--processes only"*) exit "${SECOND:-0}" ;;
     *"('CC')"*) echo gcc ;;
     *"('INCLUDEPY')"*) [ -e "$HOME/no-headers" ] || echo "$HOME" ;;
     *"('VERSION')"*) echo 3.11 ;;
@@ -173,6 +175,15 @@ def test_a_device_is_tested_with_no_install(run):
     assert done.returncode == 0 and "pip" not in calls and "apt" not in calls
     last = calls.splitlines()[-1]
     assert last.startswith("opencl:nvidia,vulkan: python -m pytest") and last.endswith(" -x")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status", "rounds"),
+    [(1, 0, 1, 2), (0, 1, 1, 2), (0, 5, 0, 2), (5, 0, 0, 2), (5, 5, 1, 2), (2, 0, 2, 1)],
+)
+def test_both_rounds_on_a_device_count_and_one_may_be_empty(run, first, second, status, rounds):
+    done, calls = run("test", "--device", "vulkan", FIRST=str(first), SECOND=str(second))
+    assert (done.returncode, calls.count("-m pytest")) == (status, rounds)
 
 
 @pytest.mark.parametrize("wrong", [[], ["nvidia"], ["vulkan:0", "vulkan:1"], ["vulkan", "--all"]])

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.processes
+
 ROOT = Path(__file__).parents[2]
 PROMPTLY = 10  # generous, for a busy machine: the alternative is to wait for ever
 
