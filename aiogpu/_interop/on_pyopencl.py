@@ -13,7 +13,6 @@ from aiogpu._arguments.hosts import check_dtype
 from aiogpu._backends.opencl import api
 from aiogpu._backends.opencl.backend import OpenCLBackend
 from aiogpu._backends.opencl.context import MemoryObject
-from aiogpu._backends.opencl.loader import import_pyopencl
 from aiogpu._core import Allocation, View, lock
 from aiogpu._errors import ArgumentError
 from aiogpu._interop.library import check_aligned, loaded
@@ -35,7 +34,7 @@ class OnPyOpenCL:
     @cached_property
     def queue(self) -> Any:
         context_class, queue_class = _apart()
-        context = import_pyopencl().Context.from_int_ptr(self.backend.context.handle.value)
+        context = loaded("pyopencl").Context.from_int_ptr(self.backend.context.handle.value)
         context.__class__ = context_class
         queue = queue_class(context)
         queue.context = context
@@ -56,7 +55,9 @@ class OnPyOpenCL:
         context = vars(self).pop("queue").context
         # These would keep it for good. The public way to empty them takes others' kernels too.
         for kernels in getattr(loaded("pyopencl.tools"), "_first_arg_dependent_caches", ()):
-            kernels.pop(context, None)
+            for key in list(kernels):
+                if (key[0] if isinstance(key, tuple) else key) is context:
+                    kernels.pop(key, None)
 
     def check(self, view: View) -> None:
         check_aligned(view)
@@ -73,7 +74,7 @@ class OnPyOpenCL:
                 f"a buffer is contiguous and in C order, and this array has strides {array.strides}"
                 "; make a copy in C order, or use the array that it is a view of"
             )
-        cl, context = import_pyopencl(), self.backend.context
+        cl, context = loaded("pyopencl"), self.backend.context
         if array.context.int_ptr != context.handle.value:
             raise ArgumentError(
                 "this array belongs to another context; open the device with "
@@ -124,15 +125,13 @@ class _Session:
         return contextlib.nullcontext()
 
     def lend(self, view: View) -> Any:
-        from pyopencl.array import Array
-
         library, data, offset = self._library, None, 0
         if view._start < view._end:
             allocation, start, alone = view._address()
             handle = cast(MemoryObject, allocation).handle.value or 0
             offset = start % self._alignment
             size = offset + view._end - view._start
-            data = import_pyopencl().Buffer.from_int_ptr(handle)
+            data = loaded("pyopencl").Buffer.from_int_ptr(handle)
             if not alone:
                 data = library.backend.sub_buffer(allocation, data, start - offset, size)
             with lock:
@@ -140,7 +139,7 @@ class _Session:
             self._loans.append(weakref.ref(data._aiogpu_loan))
         if offset and _span(view) not in self._aliased:
             data, offset = self._copies.get(_span(view)) or self._copy(view, data, offset), 0
-        return Array(library.queue, view._shape, view._dtype, "C", self._pool, data, offset)
+        return _array(library.queue, view, self._pool, data, offset)
 
     def take(self, value: Any) -> Any:
         if (answer := self._library.find(value)) is None:
@@ -179,18 +178,31 @@ class _Session:
 
     def _enqueue_copy(self, target: Any, source: Any, view: View, **offset: int) -> None:
         size, queue = view._end - view._start, self._library.queue
-        import_pyopencl().enqueue_copy(queue, target, source, byte_count=size, **offset)
+        loaded("pyopencl").enqueue_copy(queue, target, source, byte_count=size, **offset)
 
 
 @cache
 def _apart() -> tuple[type, type]:
     """pyopencl caches its kernels by context. Our queue's is equal to the program's own but hashes
     apart, or that program's threads would set the arguments of the same kernels."""
-    cl = import_pyopencl()
+    cl = loaded("pyopencl")
     return (
         type("Context", (cl.Context,), {"__hash__": object.__hash__}),
         type("CommandQueue", (cl.CommandQueue,), {"context": None}),
     )
+
+
+def _array(queue: Any, view: View, pool: Any, data: Any, offset: int) -> Any:
+    """As pyopencl makes its own results. Its checks of a shape take as long as a launch."""
+    from pyopencl.array import Array
+
+    shape, dtype, strides = view._shape, view._dtype, list[int]()
+    step = dtype.itemsize
+    for length in reversed(shape):
+        strides.insert(0, step)
+        step *= max(length, 1)
+    known: Any = {"_size": math.prod(shape), "_context": queue.context, "_queue": queue}
+    return Array(None, shape, dtype, "C", pool, data, offset, tuple(strides), _fast=True, **known)
 
 
 def _aliased(views: list[View]) -> set[tuple[int, int, int]]:
@@ -224,7 +236,7 @@ def _borrow(
         backend.context.api.clReleaseMemObject(memory.handle)
 
     # A wrapper of our own, or `release()` on the user's would free the memory under us.
-    owners.append(import_pyopencl().Buffer.from_int_ptr(handle))
+    owners.append(loaded("pyopencl").Buffer.from_int_ptr(handle))
     return MemoryObject(size, c_void_p(handle), 0), free
 
 

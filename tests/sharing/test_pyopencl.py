@@ -2,13 +2,14 @@
 
 import gc
 import weakref
+from importlib import metadata
 
 import numpy as np
 import pyopencl as cl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pyopencl import algorithm, clrandom, elementwise, scan, tools
 from pyopencl import array as cla
-from pyopencl import clrandom, elementwise, scan, tools
 
 import aiogpu
 from aiogpu import _testing
@@ -99,7 +100,7 @@ async def test_a_function_shares_no_kernel_with_the_programs_own_threads(gpu, qu
 
 async def test_a_closed_device_is_in_none_of_pyopencls_kernel_caches(gpu, queue):
     def work(x):
-        cla.sum(x + x)
+        algorithm.copy_if(x + x, "ary[i] > 0")
         return weakref.ref(x.context)
 
     own = elementwise.get_fill_kernel(queue.context, np.dtype("i4"))
@@ -108,6 +109,28 @@ async def test_a_closed_device_is_in_none_of_pyopencls_kernel_caches(gpu, queue)
     gc.collect()
     assert context() is None
     assert elementwise.get_fill_kernel(queue.context, np.dtype("i4")) is own
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3, 4), (2, 0, 3)])
+async def test_an_argument_is_like_an_array_that_pyopencl_makes(gpu, shape):
+    def described(array):
+        sizes = array.shape, array.strides, array.size, array.nbytes
+        return sizes, array.dtype, array.flags.c_contiguous, array.queue, array.context
+
+    def work(x):
+        return described(x) == described(cla.empty(x.queue, shape, "i2"))
+
+    assert await gpu.foreign(work, "pyopencl")(await gpu.zeros(shape, "i2"))
+
+
+async def test_a_call_neither_searches_for_drivers_nor_checks_shapes_again(gpu, monkeypatch):
+    call, x = gpu.foreign(lambda x: x, "pyopencl"), await gpu.zeros(4, "i4")
+    await call(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(metadata, "files", None)
+        patch.setattr(np, "prod", None)
+        result = await call(x)
+    assert result.shape == (4,)
 
 
 async def test_an_array_in_a_buffers_place_is_refused_without_waiting_for_it(gpu, queue):
