@@ -284,7 +284,8 @@ async def test_its_memory_outlasts_a_device_that_stops_meanwhile(selector, libra
     with Blocker() as blocker:
         with pytest.raises(KeyError):
             async with aiogpu.open(selector) as gpu:
-                call = gpu.foreign(lambda y: (blocker(y), seen.append(y)), library)
+                # It waits for its own work: after a loss the task doesn't, nor does our read below.
+                call = gpu.foreign(lambda y: (blocker(y), to_numpy(y), seen.append(y)), library)
                 y = await gpu.array(np.full(LARGE, 6, "i4"))
                 running, pending = call(y), call(y)
                 await blocker.reached()
