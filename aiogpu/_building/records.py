@@ -7,7 +7,7 @@ from aiogpu import _errors
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._building.message import MalformedError, Message
 from aiogpu._errors import BuildError, Diagnostic, Error
-from aiogpu._languages.signature import Parameter, Signature, StructMember, Type
+from aiogpu._languages.signature import ImageType, Parameter, Signature, StructMember, Type
 
 _PARAMETER = tuple(Parameter.__dataclass_fields__)
 
@@ -34,7 +34,7 @@ class _TypeTable:
             members = tuple((m.name, m.offset, self.index(m.type)) for m in type_.members)
             row = (
                 *(type_.kind, type_.name, type_.size, type_.dtype),
-                *(element, type_.count, type_.stride, members),
+                *(element, type_.count, type_.stride, members, type_.address),
             )
             self._seen[id(type_)] = self.rows.setdefault(row, len(self.rows))
         return self._seen[id(type_)]
@@ -48,6 +48,7 @@ def pack_built(built: Built) -> Message:
     def index(parameter: Parameter) -> int:
         aliases = tuple(map(types.index, parameter.aliases))
         row = {**vars(parameter), "type": types.index(parameter.type), "aliases": aliases}
+        row["image"] = parameter.image and astuple(parameter.image)
         return parameters.setdefault(tuple(row[name] for name in _PARAMETER), len(parameters))
 
     signatures = [
@@ -69,10 +70,10 @@ def unpack_built(message: Message) -> Built:
     fields = message.fields
     try:
         types: list[Type] = []
-        for kind, name, size, dtype, element, count, stride, members in fields["types"]:
+        for kind, name, size, dtype, element, count, stride, members, address in fields["types"]:
             element = None if element is None else types[element]
             members = tuple(StructMember(name, offset, types[i]) for name, offset, i in members)
-            types.append(Type(kind, name, size, dtype, element, count, stride, members))
+            types.append(Type(kind, name, size, dtype, element, count, stride, members, address))
         parameters = [_parameter(row, types) for row in fields["parameters"]]
         signatures = tuple(_signature(row, parameters) for row in fields["signatures"])
         constants = tuple((id_, bytes.fromhex(value)) for id_, value in fields["constants"])
@@ -86,7 +87,8 @@ def unpack_built(message: Message) -> Built:
 def _parameter(values: list[Any], types: list[Type]) -> Parameter:
     row = dict(zip(_PARAMETER, values, strict=True))
     aliases = tuple(types[i] for i in row["aliases"])
-    return Parameter(**{**row, "type": types[row["type"]], "aliases": aliases})
+    image = row["image"] and ImageType(*row["image"])
+    return Parameter(**{**row, "type": types[row["type"]], "aliases": aliases, "image": image})
 
 
 def _signature(row: dict[str, Any], known: list[Parameter]) -> Signature:

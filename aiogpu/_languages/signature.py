@@ -15,7 +15,7 @@ class StructMember:
 class Type:
     """A type with its exact layout on the device.
 
-    - scalar: `dtype` is a NumPy code such as "f4" or "u1".
+    - scalar: `dtype` is a NumPy code such as "f4" or "u1". A device address is a "u8".
     - array: `count` of `element`, `stride` bytes apart. Vectors are arrays, matrices are arrays
       of columns (whose own `stride` expresses row-major order), and a `count` of 0 is unsized.
     - struct: `members`.
@@ -31,6 +31,22 @@ class Type:
     count: int = 0
     stride: int = 0
     members: tuple[StructMember, ...] = ()
+    address: Literal["", "readonly", "writable"] = ""  # of a pointer: what it leads to
+
+
+@dataclass(frozen=True)
+class ImageType:
+    """What a kernel declares of an image."""
+
+    shape: Literal["1d", "2d", "3d", "cube", "texels"]  # the last is a texel buffer
+    layered: bool = False
+    storage: bool = False  # it can be written; else it is sampled, or `read_only` in OpenCL
+    combined: bool = False  # with a sampler
+    number: Literal["", "f", "i", "u"] = ""  # what a texel is read as, if that is declared
+    format: str = ""  # by WebGPU's name, if it is declared
+    reads: bool = False  # of a storage image: the kernel may read it
+    writes: bool = False  # it surely writes it, or is declared to do nothing else
+    atomic: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,11 +58,14 @@ class Parameter:
     - uniform: a Vulkan uniform block; `type` is the block.
     - value: an OpenCL argument by value, or a push-constant member at `offset`.
     - local: an OpenCL `local` pointer.
-    - unsupported: an image, a sampler and the like; `Signature.unsupported` says which.
+    - image, sampler: `type` is opaque, and only gives the name that the user wrote.
+    - unsupported: a pipe and the like; `Signature.unsupported` says which.
+
+    A push-constant member that is a device address is a buffer `by_address`, at `offset`.
     """
 
     name: str
-    kind: Literal["buffer", "uniform", "value", "local", "unsupported"]
+    kind: Literal["buffer", "uniform", "value", "local", "image", "sampler", "unsupported"]
     type: Type
     readonly: bool = False
     set: int = 0
@@ -59,11 +78,16 @@ class Parameter:
     unused: bool = False  # the kernel surely never uses it, so a launch may leave it out
     lacks: str = ""  # what an unsupported one is
     sized: bool = False  # in CUDA, the buffer's bytes follow its pointer, as a 64-bit argument
+    image: ImageType | None = None
+    by_address: bool = False
+    count: int = 0  # of an array of descriptors; 0 for a single one
+    unsized: bool = False  # the array was declared with no length, and `count` is its room
 
     def __str__(self) -> str:
         prefix = {"uniform": "uniform ", "local": "local ", "buffer": "const " * self.readonly}
         star = "*" if self.kind in ("buffer", "local") else ""
-        return f"{prefix.get(self.kind, '')}{self.type.name} {star}{self.name}"
+        length = "[]" if self.unsized else f"[{self.count}]" * (self.count > 0)
+        return f"{prefix.get(self.kind, '')}{self.type.name} {star}{self.name}{length}"
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,7 @@ class Signature:
     uses_globals: bool = False  # its program has writable program-scope variables
     symbol: str = ""  # in a CUDA binary
     needs_local: bool = False  # it surely uses CUDA's dynamic shared memory
+    uses_addresses: bool = False  # it follows device addresses, so a 64-bit value may be one
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.parameters))})"
