@@ -4,6 +4,7 @@ from aiogpu._api.blocking import blocking
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.device import Device
 from aiogpu._api.graph import Graph
+from aiogpu._api.image import Image
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.opening import devices, open
 from aiogpu._api.program import Module, Program
@@ -11,7 +12,8 @@ from aiogpu._api.statistics import Statistics
 from aiogpu._api.stream import Gate, Stream
 from aiogpu._api.task import Task
 from aiogpu._api.trace import Trace
-from aiogpu._arguments.geometry import Groups, Local
+from aiogpu._arguments.geometry import Groups, Indirect, Local, Range
+from aiogpu._arguments.images import Sampler
 from aiogpu._arguments.slots import Slot
 from aiogpu._backends.info import DeviceInfo, Limits
 from aiogpu._errors import (
@@ -51,6 +53,8 @@ __all__ = [
     "Gate",
     "Graph",
     "Groups",
+    "Image",
+    "Indirect",
     "Kernel",
     "Limits",
     "Local",
@@ -59,6 +63,8 @@ __all__ = [
     "OverloadedError",
     "Pool",
     "Program",
+    "Range",
+    "Sampler",
     "Slot",
     "Statistics",
     "Stream",

@@ -90,6 +90,10 @@ class ArgumentError(Error, TypeError, ValueError):
     """An argument has the wrong type, value, shape or size."""
 
 
+class BadIndexError(ArgumentError, IndexError):
+    """An index lies outside a buffer. Users know it by its bases."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """The device, or the `memory_limit`, has no room for an allocation."""
 

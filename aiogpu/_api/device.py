@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,10 +15,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from aiogpu._api import display
+from aiogpu._api.allocating import (
+    allocate,
+    allocate_image,
+    allocate_now,
+    from_host,
+    in_recording,
+    zeroing,
+)
 from aiogpu._api.async_only import AsyncOnly
-from aiogpu._api.buffer import Buffer, allocate, allocate_now, from_host
+from aiogpu._api.buffer import Buffer
 from aiogpu._api.foreign import Foreign
 from aiogpu._api.graph import Graph
+from aiogpu._api.image import Image
 from aiogpu._api.pinned import allocate_pinned
 from aiogpu._api.program import Module, Program
 from aiogpu._api.statistics import Statistics, statistics_of
@@ -133,24 +143,44 @@ class Device(AsyncOnly):
     async def empty(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer whose contents are whatever its memory held before."""
         engine = self._engine
-        buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
+        if engine.current.get().redirects and (recorder := engine.recorder(False)) is not None:
+            make = partial(allocate, engine, shape, dtype)
+            buffer = await in_recording(engine, recorder, make, False)
+        else:
+            buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
         if (item := current_stage()) is not None:
             await item.before_return()
         return buffer
 
     async def zeros(self, shape: Shape, dtype: DTypeLike) -> Buffer:
-        """A buffer of zeros."""
+        """A buffer of zeros. Inside a recording, each replay zeroes it again."""
         engine = self._engine
-        buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
-        op = engine.copies.fill(buffer, b"\0")
-        engine.core.queue(op, engine.stream("`zeros`"), False, True, True)
+        if engine.current.get().redirects and (recorder := engine.recorder(False)) is not None:
+            make = partial(allocate, engine, shape, dtype)
+            buffer = await in_recording(engine, recorder, make, True)
+        else:
+            buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
+            engine.core.queue(zeroing(buffer), engine.stream("`zeros`"), False, True, True)
         if (item := current_stage()) is not None:
             await item.before_return()
         return buffer
 
-    async def array(self, host: ArrayLike) -> Buffer:
-        """A buffer with a copy of any array-like or CPU tensor."""
-        return await from_host(self._engine, host)
+    async def array(self, host: ArrayLike, dtype: DTypeLike | None = None) -> Buffer:
+        """A buffer with a copy of any array-like or CPU tensor, cast to `dtype` if one is given."""
+        return await from_host(self._engine, host, dtype)
+
+    async def image(self, shape: Shape, format: str, *, layers: int | None = None) -> Image:
+        """An image of zeros, of shape (w,), (h, w) or (d, h, w). Formats have WebGPU's names."""
+        engine = self._engine
+        make = partial(allocate_image, engine, shape, format, layers)
+        if (recorder := engine.recorder(False)) is not None:
+            image = await in_recording(engine, recorder, make, True)
+        else:
+            image = await make()
+            engine.core.queue(zeroing(image), engine.stream("an image"), False, True, True)
+        if (item := current_stage()) is not None:
+            await item.before_return()
+        return image
 
     def adopt(self, array: object) -> Buffer:
         """A buffer on another library's device memory, which it keeps alive.

@@ -1,4 +1,4 @@
-"""How devices, programs and buffers look in a notebook. Nothing here asks the device anything."""
+"""How our objects look in a notebook. Nothing here asks the device anything."""
 
 from aiogpu import _html
 from aiogpu._api.statistics import statistics_of
@@ -67,12 +67,12 @@ def program_html(build: Build, log: str, cached: bool) -> str:
     return card("Program", title, badges, *parts, colour=colour)
 
 
-def buffer_html(buffer: View) -> str:
-    badges = [badge(size_text(buffer._end - buffer._start), _html.BLUE)]
+def resource_html(buffer: View, kind: str, title: str) -> str:
+    badges = [badge(size_text(buffer._nbytes), _html.BLUE)]
     if buffer._memory is None or buffer._readonly:
         badges.append(badge("released" if buffer._memory is None else "readonly"))
     where = note(f"on {buffer._engine.info.name}")
-    return card("Buffer", f"{buffer._shape} {buffer._dtype}", badges, where)
+    return card(kind, title, badges, where)
 
 
 def _kernel_html(signature: Signature) -> str:

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
-from aiogpu._api.buffer import Buffer, from_host
+from aiogpu._api.allocating import from_host
+from aiogpu._api.buffer import Buffer
 from aiogpu._api.task import Task
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError

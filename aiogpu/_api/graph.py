@@ -6,24 +6,24 @@ import contextlib
 from collections.abc import Mapping
 from contextvars import Token
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from aiogpu._api.buffer import Buffer
 from aiogpu._api.task import Task
 from aiogpu._arguments.hosts import as_array
-from aiogpu._arguments.slots import snapshot
-from aiogpu._arguments.views import live
-from aiogpu._core import StreamState, lock
+from aiogpu._arguments.slots import identity, snapshot, views_in
+from aiogpu._core import StreamState, View, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.recorder import Recorder
-from aiogpu._engine.script import Script, form_of, place_of
-from aiogpu._engine.variants import Variant
+from aiogpu._engine.script import Script, form_of
+from aiogpu._engine.variants import Replayable, Variant
 from aiogpu._errors import ArgumentError, Error, UnsupportedError
 from aiogpu._loops.loops import current_task
 
-_VARIANTS_KEPT = 8
+T = TypeVar("T")
+
+_KEPT = 8  # variants, and revisions of each
 
 
 class Graph:
@@ -58,18 +58,37 @@ class Graph:
             raise Error(
                 "this graph is not recorded: replay it after its `with` block has succeeded"
             )
-        slots = {name: _plain(value) for name, value in slots.items()} if slots else slots
-        key = tuple([_key(script, name, slots[name]) for name in sorted(slots)]) if slots else ()
+        placed, values = dict[str, Any](), dict[str, Any]()
+        for name, value in slots.items():
+            slots[name] = value = _plain(value)
+            _check(script, name, value)
+            (placed if views_in([value]) else values)[name] = value
         with lock:
-            variant = self._variants.pop(key, None)
-            if variant is None or variant.error is not None:
-                bindings = {name: snapshot(value) for name, value in slots.items()}
-                variant = Variant(engine, script, bindings, self._native)
-            if variant.exact:
-                self._variants[key] = variant
-                if len(self._variants) > _VARIANTS_KEPT:
-                    del self._variants[next(iter(self._variants))]
-            return Task(engine, variant.queue(stream))
+            revision = self._revision(script, placed, values) if values and script.ready() else None
+            return Task(engine, (revision or self._variant(script, slots)).queue(stream))
+
+    def _variant(self, script: Script, slots: Mapping[str, Any]) -> Variant:
+        variant = self._variants.pop(key := _key(slots), None)
+        if variant is None or variant.error is not None:
+            variant = Variant(self._engine, script, snapshot(slots), self._native)
+        if variant.exact:
+            _keep(self._variants, key, variant)
+        return variant
+
+    def _revision(
+        self, script: Script, placed: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> Replayable | None:
+        """Values and sizes rarely change the order, so only the calls that take them are redone."""
+        try:
+            variant = self._variant(script, placed)
+        except ArgumentError:  # perhaps of a recorded value, which this replay replaces
+            return None
+        revision = variant.revisions.pop(key := _key(values), None)
+        if revision is None or revision.error is not None:
+            revision = variant.revised(snapshot(values))
+        if revision is not None:
+            _keep(variant.revisions, key, revision)
+        return revision
 
     def __enter__(self) -> Self:
         engine = self._engine
@@ -89,6 +108,7 @@ class Graph:
         recorder = self._recorder
         assert recorder is not None and self._token is not None
         script, recorder.script, recorder.task = recorder.script, None, None
+        zeroing, recorder.zeroing = recorder.zeroing, {}
         with contextlib.suppress(ValueError):
             self._engine.current.reset(self._token)
         if kind is not None or script is None:
@@ -99,11 +119,15 @@ class Graph:
                 "`wait_for` or a task group, and ran at once. Only the task that entered "
                 "`with gpu.record()` is recorded; call or `await` the work directly"
             )
-        self._script = script
-        self._leases, script.leases = script.leases, set()
+        engine, temporaries = self._engine, script.temporaries
+        self._script, self._leases = script, script.finish()
         with lock:
-            if all(call.ready() for call in script.samples.values()) and self._engine.usable():
-                self._variants[()] = Variant(self._engine, script, {}, self._native)
+            for memory, op in zeroing.items() if engine.usable() else ():
+                # What outlives the recording may be read before any replay.
+                if temporaries.is_held(memory) and memory.unused:
+                    engine.core.queue(op, recorder.nearest_open(), False, True, True)
+            if script.ready() and engine.usable():
+                self._variants[()] = Variant(engine, script, {}, self._native)
 
     def __repr__(self) -> str:
         script = self._script
@@ -112,35 +136,32 @@ class Graph:
         return f"<aiogpu.Graph of {len(script.calls)} commands, slots {list(script.slots)}>"
 
 
-def _key(script: Script, name: str, value: Any) -> object:
+def _check(script: Script, name: str, value: Any) -> None:
     if name not in script.slots:
         raise ArgumentError(f"the graph has no slot {name!r}; it has {list(script.slots)}")
-    for form, recorded in script.slots[name].items():
+    for form, recorded in script.slots[name].forms.items():
         if form != form_of(value):
             raise ArgumentError(
                 f"slot {name!r} was recorded with {recorded!r:.80} and needs the like, "
                 f"of the same shape and dtype; got {value!r:.80}"
             )
-    return name, _identity(value)
 
 
 def _plain(value: Any) -> Any:
     """Another library's tensor as NumPy's: it may change later, and its `repr` may be rounded."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
-    known = isinstance(value, Buffer | np.ndarray | np.generic)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    known = isinstance(value, View | np.ndarray | np.generic)
     return as_array(value) if not known and hasattr(value, "__array__") else value
 
 
-def _identity(value: Any) -> object:
-    """Equal only for values that a kernel can't tell apart."""
-    if isinstance(value, Buffer):
-        return place_of(live(value))
-    if hasattr(value, "__array__"):
-        value = _plain(value)
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, list | tuple):
-        return tuple([_identity(item) for item in value])
-    if isinstance(value, Mapping):
-        return frozenset((key, _identity(item)) for key, item in value.items())
-    return type(value), repr(value)  # 0.0 and -0.0 are equal, and so are 1 and 1.0
+def _key(slots: Mapping[str, Any]) -> object:
+    return tuple([(name, identity(slots[name])) for name in sorted(slots)]) if slots else ()
+
+
+def _keep(kept: dict[object, T], key: object, latest: T) -> None:
+    kept[key] = latest
+    if len(kept) > _KEPT:
+        del kept[next(iter(kept))]

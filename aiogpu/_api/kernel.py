@@ -8,7 +8,7 @@ from typing import Any
 from aiogpu._api.task import Task, record
 from aiogpu._arguments.geometry import Size, shape_of
 from aiogpu._arguments.parameters import ParameterInfo
-from aiogpu._arguments.slots import refuse_slots, take_leases
+from aiogpu._arguments.slots import Slot, bound, identity, leaves, refuse_slots, take_leases
 from aiogpu._core import Op, lock
 from aiogpu._engine.builds import Build
 from aiogpu._engine.calls import Call
@@ -41,7 +41,12 @@ class Kernel:
         return build.loaded[name][0].parameters
 
     def __call__(
-        self, size: Size, /, *args: Any, local: int | tuple[int, ...] | None = None, **named: Any
+        self,
+        size: Size | Slot | tuple[int | Slot, ...],
+        /,
+        *args: Any,
+        local: int | tuple[int, ...] | None = None,
+        **named: Any,
     ) -> Task:
         """Queues a launch of `size` work-items, x first, on the current stream."""
         task = self._core.launch(Task, self._packer, size, local, args, named)
@@ -69,21 +74,26 @@ class Kernel:
         with lock:
             build.check_name(name)
             build.want(name)
-        size, local = shape_of(size, local)
-        count, keys = len(args), tuple(named)
+        plain, local = shape_of(bound(size, {}), local)
+        if not any(type(leaf) is Slot for leaf in leaves([size])):
+            size = plain
+        count, keys = 1 + len(args), tuple(named)
 
         def make(arguments: Sequence[Any]) -> Op:
             by_name = dict(zip(keys, arguments[count:], strict=True))
-            return build.loaded[name][1].pack(size, local, tuple(arguments[:count]), by_name)
+            return build.loaded[name][1].pack(
+                arguments[0], local, tuple(arguments[1:count]), by_name
+            )
 
-        call = Call(name, make, (*args, *named.values()), build, (size, local, keys))
+        call = Call(name, make, (size, *args, *named.values()), build)
         if recorder is not None:
+            call.site += (identity(call.arguments[0]), local, keys)
             return record(engine, recorder, call)
-        refuse_slots(call.arguments)
+        refuse_slots(call.slots)
         with lock:
             if call.ready():  # another thread has heard of the build just now
                 return Task(engine, engine.core.queue(call.resolve({}), engine.stream(name)))
             command = engine.core.queue(call.guess(engine, {}), engine.stream(name), True)
-            take_leases(call.arguments)  # the command has their memory now
+            take_leases(call.views)  # the command has their memory now
             build.defer(command, call)
         return Task(engine, command)

@@ -4,18 +4,19 @@ numbers by itself, and asks here to have anything else converted, or refused in 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any, NoReturn, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import numpy as np
 
-from aiogpu._arguments import geometry, hosts, layouts, parameters, values
+from aiogpu._arguments import geometry, hosts, image_checks, layouts, parameters, values
+from aiogpu._arguments.images import LINEAR, SAMPLER_CODES, Sampler
 from aiogpu._arguments.slots import refuse_slots
 from aiogpu._arguments.values import Misfit
-from aiogpu._arguments.views import live_on
+from aiogpu._arguments.views import contiguous, live_on, noun
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.registry import descriptor_of
-from aiogpu._backends.seam import LoadedKernel, value_places
+from aiogpu._backends.seam import Backend, LoadedKernel, value_places
 from aiogpu._core import Memory, Packer, View
 from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
 from aiogpu._languages.signature import Parameter, Type
@@ -29,6 +30,23 @@ _OPENCL_NAMES = {
 
 class Owner(Protocol):
     info: DeviceInfo
+    backend: Backend
+
+
+class Rule(NamedTuple):
+    """One row of the core's table. `arguments.pxi` says what each field is for."""
+
+    kind: str
+    readonly: bool
+    writes: bool
+    nullable: bool
+    padded: bool
+    number: np.dtype[Any] | None
+    room: int
+    offset: int
+    size: int
+    least: int
+    most: int
 
 
 class Checks:
@@ -38,42 +56,76 @@ class Checks:
         self._engine = engine
         self._kernel = kernel
         self._limits = engine.info.limits
+        self._backend = descriptor_of(engine.info.backend)
         self._fitting: set[tuple[int, np.dtype[Any]]] = set()  # dtypes that have been compared
 
     @cached_property
     def parameters(self) -> Mapping[str, parameters.ParameterInfo]:
         return parameters.describe(self.signature.parameters)
 
+    @cached_property
+    def images(self) -> image_checks.ImageChecks:
+        support, anywhere = self._engine.backend.images, not self._backend.binds_by_descriptor
+        return image_checks.ImageChecks(self.signature, support, anywhere, self._blaming)
+
     def make_packer(self, variables: Memory) -> Packer:
         """`variables` stands for the program's own."""
-        signature = self.signature
-        backend = descriptor_of(self._engine.info.backend)
+        signature, backend = self.signature, self._backend
         declared = () if signature.unsupported else signature.parameters
         places, size = value_places(signature, tight=not backend.has_push_constants)
-        rules = []
-        for index, parameter in enumerate(declared):
-            kind, is_uniform = parameter.type, parameter.kind == "uniform"
-            is_number = parameter.kind == "value" and kind.kind == "scalar"
-            rules.append(
-                (
-                    parameter.kind,
-                    parameter.readonly or is_uniform,
-                    values.is_padded(kind),
-                    np.dtype(kind.dtype) if is_number else None,
-                    *places.get(index, (0, kind.size)),
-                    *self._bounds(parameter)[:2],
-                )
-            )
+        rules = [self._rule(each, places.get(index)) for index, each in enumerate(declared)]
         shared = variables if signature.uses_globals else None
         trailing = geometry.Local if backend.has_trailing_local else None
-        return Packer(self, self._engine, self._kernel, shared, rules, size, backend, trailing)
+        return Packer(
+            self, self._engine, self._kernel, shared, rules, size, backend, trailing, Sampler
+        )
 
-    def plain_shape(self, size: Any, local: Any) -> tuple[tuple[int, ...], object, bool]:
-        """Both as tuples of ints, and whether the size counts groups."""
+    def _rule(self, parameter: Parameter, place: tuple[int, int] | None) -> Rule:
+        kind: str = parameter.kind
+        image, declared = parameter.image, parameter.type
+        if image is not None:
+            kind = "texels" if image.shape == "texels" else "combined" if image.combined else kind
+        return Rule(
+            kind,
+            parameter.readonly or kind == "uniform",
+            image is not None and image.writes,
+            parameter.by_address or parameter.unused or not self._backend.binds_by_descriptor,
+            values.is_padded(declared),
+            np.dtype(declared.dtype) if kind == "value" and declared.kind == "scalar" else None,
+            parameter.count,
+            *(place or (0, declared.size)),
+            *self._bounds(parameter)[:2],
+        )
+
+    def plain_shape(self, size: Any, local: Any) -> tuple[Any, object, bool, object]:
+        """Both as tuples of ints; whether the size counts groups; and its offset or its buffer."""
+        refuse_slots([size])
         size, local = geometry.shape_of(size, local)
         if isinstance(size, geometry.Groups):
-            return (size.x, size.y, size.z), local, True
-        return size, local, False
+            return (size.x, size.y, size.z), local, True, None
+        if isinstance(size, geometry.Indirect):
+            return 1, local, True, live_on(self._engine, size.buffer)
+        if isinstance(size, geometry.Range):
+            if not self._backend.has_offsets:
+                raise UnsupportedError(
+                    f"{self._backend.title} has no offsets for a launch; pass the offset as a "
+                    "value, and add it in the kernel"
+                )
+            return size.size, local, False, (*cast(tuple[int], size.offset), 0, 0)[:3]
+        return size, local, False, None
+
+    def items(self, index: int, arg: Any) -> tuple[Any, ...]:
+        """Of an array of descriptors."""
+        parameter = self.signature.parameters[index]
+        most, is_list = parameter.count, isinstance(arg, list | tuple)
+        if is_list and (len(arg) == most or (parameter.unsized and 0 < len(arg) < most)):
+            return tuple(arg)
+        with self._blaming(index, arg):
+            got = f"{len(arg):,}" if is_list else values.describe(arg)
+            raise Misfit(
+                f"is an array of descriptors, and expects a list of {'1 to ' * parameter.unsized}"
+                f"{most:,}; got {got}"
+            )
 
     def local(self, index: int, arg: Any) -> int:
         with self._blaming(index, arg):
@@ -81,10 +133,12 @@ class Checks:
                 raise Misfit(f"expects aiogpu.Local(nbytes), got {values.describe(arg)}")
         return min(arg.nbytes, 1 << 40)
 
-    def value(self, index: int, arg: Any) -> bytes:
+    def value(self, index: int, arg: Any, reached: list[View] | None) -> bytes:
+        """Adds the buffers whose addresses it holds to `reached`, if the kernel follows any."""
+        addresses = None if reached is None else partial(self._address, reached)
         try:
-            return values.pack(arg, self.signature.parameters[index].type)
-        except (Misfit, ArgumentError):
+            return values.pack(arg, self.signature.parameters[index].type, addresses)
+        except (Misfit, ArgumentError, ClosedError):
             with self._blaming(index, arg):
                 raise
 
@@ -130,15 +184,43 @@ class Checks:
                 "local memory, over this device's max_local_memory of "
                 f"{self._limits.max_local_memory:,}"
             )
+        if problem == "reached":
+            live_on(self._engine, arg)
+        if index < 0:
+            raise ArgumentError(f"{self.signature.name}: {self._explain(problem, arg)}")
         with self._blaming(index, arg):
             raise Misfit(self._misfit(problem, self.signature.parameters[index], arg))
 
+    def _explain(self, problem: str, arg: Any) -> str:
+        if problem == "sampling":
+            is_linear = any(arg >> code & 1 and code & LINEAR for code in range(SAMPLER_CODES))
+            why = image_checks.sampler_problem(is_linear)
+            return f"one of its samplers can read none of its images: {why}"
+        if problem == "offset":
+            return (
+                f"the offset {hosts.shown(arg)} is no multiple of the local size "
+                f"{self.signature.local_size}; Vulkan starts only at whole groups"
+            )
+        return (
+            f"from the offset {hosts.shown(arg)} it would end beyond this device's max_groups of "
+            f"{self._limits.max_groups}; pass the offset as a value"
+        )
+
     def _misfit(self, problem: str, parameter: Parameter, arg: Any) -> str:
-        wanted = parameter.type
-        if not isinstance(arg, View):
-            cure = hosts.cure_for(arg)
-            return f"expects a buffer of {wanted.name}, got {values.describe(arg)}{cure}"
-        live_on(self._engine, arg)
+        wanted, got = parameter.type, values.describe(arg)
+        if problem == "opaque":
+            cure = "; make one with `gpu.image`, and `write` to it" * isinstance(arg, np.ndarray)
+            return f"expects {image_checks.expected(parameter)}, got {got}{cure}"
+        if problem == "sampler":
+            why = image_checks.sampler_problem(arg[1].filter == "linear")
+            return f"has {values.describe(arg[0])}, which its sampler can't read: {why}"
+        if problem == "access":
+            what = noun(live_on(self._engine, arg))
+            return f"is written by the kernel, got a readonly() view; pass the {what} itself"
+        if not isinstance(arg, View) or arg._kind is not None:
+            cure = "; a descriptor can't be null" if arg is None else hosts.cure_for(arg)
+            return f"expects a buffer of {wanted.name}, got {got}{cure}"
+        contiguous(live_on(self._engine, arg), "a kernel")
         if problem == "alignment":
             return (
                 f"starts at byte {arg._start} of its buffer, off this device's alignment of "
@@ -156,7 +238,17 @@ class Checks:
         """The least and the most bytes of a buffer, and the name of that limit."""
         if parameter.kind == "uniform":
             return _extent(parameter), self._limits.max_uniform_size, "max_uniform_size"
-        return min(parameter.min_size, 1 << 62), self._limits.max_binding_size, "max_binding_size"
+        most = (
+            self._limits.max_buffer_size if parameter.by_address else self._limits.max_binding_size
+        )
+        return min(parameter.min_size, 1 << 62), most, "max_binding_size"
+
+    def _address(self, reached: list[View], view: View, kind: Type) -> int:
+        contiguous(live_on(self._engine, view), "a device address")
+        if view._start % self._limits.alignment:
+            raise Misfit(self._misfit("alignment", Parameter("", "buffer", kind), view))
+        reached += (view._twin(kind.address == "readonly"), *(view._reach or ()))
+        return view._device_address()
 
     @contextlib.contextmanager
     def _blaming(self, index: int, arg: Any) -> Iterator[None]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiogpu._arguments.hosts import shown
+from aiogpu._arguments.views import contiguous, live
 from aiogpu._backends.info import Limits
 from aiogpu._backends.seam import LoadedKernel
+from aiogpu._core import View
 from aiogpu._errors import ArgumentError
 
 
@@ -35,13 +37,46 @@ class Local:
         object.__setattr__(self, "nbytes", operator.index(self.nbytes))
 
 
-Size = int | tuple[int, ...] | Groups
+@dataclass(frozen=True, slots=True)
+class Range:
+    """A launch of `size` work-items whose indices begin at `offset`."""
+
+    size: int | tuple[int, ...]
+    offset: int | tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        size, offset = _sizes(self.size, "a Range's size"), _sizes(self.offset, "a Range's offset")
+        if len(size) != len(offset):
+            raise ArgumentError(f"a Range needs an offset for each size; got {size} and {offset}")
+        object.__setattr__(self, "size", size)
+        object.__setattr__(self, "offset", offset)
 
 
-def shape_of(size: Any, local: Any) -> tuple[tuple[int, ...] | Groups, tuple[int, ...] | None]:
-    """A launch's `size` and `local` in one hashable form."""
+@dataclass(frozen=True, slots=True)
+class Indirect:
+    """A launch size that is read when the launch's turn comes: three uint32 counts of groups."""
+
+    buffer: View
+
+    def __post_init__(self) -> None:
+        if not isinstance(counts := self.buffer, View):
+            raise ArgumentError(f"Indirect takes a buffer, not {shown(counts)}")
+        contiguous(live(counts), "Indirect")
+        if counts._dtype != "u4" or counts._nbytes < 12 or counts._start % 4:
+            raise ArgumentError(
+                "Indirect takes a buffer that begins with three aligned uint32 counts of groups, "
+                f"x first; got one of {counts._dtype} and shape {counts._shape}"
+            )
+
+
+Size = int | tuple[int, ...] | Groups | Range | Indirect
+_WRAPPERS = (Groups, Range, Indirect)
+
+
+def shape_of(size: Any, local: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """A launch's `size` and `local`, with plain ones as tuples."""
     return (
-        size if type(size) is Groups else _sizes(size, "the launch size, which comes first,"),
+        size if type(size) in _WRAPPERS else _sizes(size, "the launch size, which comes first,"),
         None if local is None else _sizes(local, "`local`"),
     )
 
@@ -60,7 +95,7 @@ def explain(
         f"{limits.max_local_size}; use a smaller one",
         "max_local_items": f"the local size {shown(local)} is over the {kernel.max_local_items} "
         "work-items that this device allows in a group of this kernel; use a smaller one",
-        "no_local": "Groups needs the size of a group; pass `local=`",
+        "no_local": f"{type(size).__name__} needs the size of a group; pass `local=`",
         "undivided": f"the local size {shown(given or local)} doesn't divide the size "
         f"{shown(size)}; round the size up and check bounds in the kernel",
         "max_groups": f"{groups} work-groups are over this device's max_groups of "

@@ -12,6 +12,7 @@ import numpy as np
 from aiogpu._core import Handle, View
 from aiogpu._errors import ArgumentError
 
+MOST_DIMENSIONS = 32
 _MAX_RECORD = 1 << 20
 _NUMBERS = [np.dtype(code) for code in "?bBhHiIlLqQefdFD"]
 # The usual names for the usual dtypes, which need no checking.
@@ -40,10 +41,13 @@ def cure_for(value: object) -> str:
 
 def _is_on_a_device(value: Any) -> bool:
     """Whether it is an array of pyopencl's, PyTorch's or CuPy's."""
-    kind = type(value)
-    return hasattr(kind, "with_queue") or (
-        hasattr(kind, "__cuda_array_interface__") and bool(getattr(value, "is_cuda", True))
+    return _is_pyopencls(value) or (
+        hasattr(type(value), "__cuda_array_interface__") and bool(getattr(value, "is_cuda", True))
     )
+
+
+def _is_pyopencls(value: object) -> bool:
+    return hasattr(type(value), "with_queue")
 
 
 def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -53,16 +57,16 @@ def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any]
         shape = shape[0]
     if type(shape) is int and shape > 0 and checked is not None:
         return (shape,), checked, shape * checked.itemsize
-    sizes, checked = _check_shape(shape), check_dtype(dtype)
+    sizes, checked = check_shape(shape), check_dtype(dtype)
     return sizes, checked, math.prod(sizes) * checked.itemsize or check_empty(sizes, checked)
 
 
-def _check_shape(shape: Any) -> tuple[int, ...]:
+def check_shape(shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
     except TypeError:
         raise ArgumentError(f"a shape is an int or a tuple of ints, not {shown(shape)}") from None
-    if sizes and (min(sizes) < 0 or len(sizes) > 32):
+    if sizes and (min(sizes) < 0 or len(sizes) > MOST_DIMENSIONS):
         raise ArgumentError(f"a shape has up to 32 sizes, none of them negative; got {sizes}")
     return sizes
 
@@ -110,7 +114,7 @@ def as_array(host: Any) -> np.ndarray:
         return host
     if isinstance(host, np.ma.MaskedArray):
         raise ArgumentError("a device can't hold a mask; pass `array.filled(value)`")
-    if hasattr(type(host), "with_queue"):  # NumPy would fetch each element of pyopencl's array
+    if _is_pyopencls(host):  # NumPy would fetch each of its elements
         raise ArgumentError(f"this {type(host).__name__} is on a device{cure_for(host)}")
     try:
         if isinstance(host, View):
@@ -127,20 +131,44 @@ def as_array(host: Any) -> np.ndarray:
         ) from error
 
 
-def as_contents(host: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """`host`, checked as the new contents of a buffer. Python numbers are converted."""
-    if isinstance(host, list | tuple | int | float | complex) and not isinstance(host, np.generic):
-        host = convert(host, dtype)
-    array = as_array(host)
-    check_match(array, shape, dtype, "the array")
+def as_contents(host: Any, view: View) -> np.ndarray:
+    """`host`, checked as the new contents of a buffer or an image."""
+    array = _as_array_for(host, view._dtype)
+    check_match(array, view, "the array")
     return array
 
 
-def check_match(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+def as_castable(host: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """An array is left as it is, to be cast piece by piece while it is uploaded."""
+    array = _as_array_for(host, dtype)
+    given = array.dtype
+    if "V" in (given.kind, dtype.kind):
+        fits = given.names == dtype.names and np.can_cast(given, dtype, "same_kind")
+    else:
+        fits = given.kind in "biuf" or given.kind == dtype.kind
+    if not fits:
+        raise ArgumentError(f"an array of {given} can't be cast to {dtype}; convert it yourself")
+    return array
+
+
+def _as_array_for(host: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """Python numbers are converted."""
+    if isinstance(host, list | tuple | int | float | complex) and not isinstance(host, np.generic):
+        return convert(host, dtype)
+    return as_array(host)
+
+
+def check_match(array: np.ndarray, view: View, name: str) -> None:
+    shape, dtype, is_image = view._shape, view._dtype, view._kind is not None
     if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
         raise ArgumentError(
-            f"{name} has dtype {array.dtype} but the buffer has {dtype}; "
-            "convert it with `astype`, or use `buffer.view(dtype)`"
+            f"{name} has dtype {array.dtype} but the {'image' if is_image else 'buffer'} has "
+            f"{dtype}; convert it with `astype`" + ", or use `buffer.view(dtype)`" * (not is_image)
+        )
+    if array.shape != shape and is_image:
+        raise ArgumentError(
+            f"{name} has shape {array.shape} but this {view._kind.format.name} image takes "
+            f"{shape}: any layers first, and channels last where there are several"
         )
     if array.shape != shape:
         raise ArgumentError(
@@ -186,7 +214,8 @@ def copy_range(array: np.ndarray, start: int, flat: np.ndarray, into_array: bool
             # Records would be copied field by field, which is slow and leaves the padding out.
             raw = np.dtype((np.void, part.dtype.itemsize))
             part, other = part.view(raw), other.view(raw)
-        np.copyto(*((part, other) if into_array else (other, part)))
+        target, source = (part, other) if into_array else (other, part)
+        np.copyto(target, source, casting="unsafe")  # for `gpu.array(host, dtype)`
         done += part.size
 
 

@@ -8,7 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from aiogpu._arguments.geometry import Local
+from aiogpu._arguments.images import Sampler
 from aiogpu._arguments.layouts import dtype_of
+from aiogpu._arguments.views import noun
+from aiogpu._backends.images import FORMATS
 from aiogpu._core import LEFT_OUT, View
 from aiogpu._errors import ArgumentError
 from aiogpu._languages import signature
@@ -32,18 +35,27 @@ def describe(parameters: Sequence[signature.Parameter]) -> Mapping[str, Paramete
 
 
 def _public(parameter: signature.Parameter) -> ParameterInfo:
-    if parameter.kind != "unsupported":
-        readonly = parameter.readonly or parameter.kind == "value"
-        return ParameterInfo(parameter.kind, readonly, dtype_of(parameter))
-    if "sampler" in parameter.lacks:
-        return ParameterInfo("sampler", True, None)
-    return ParameterInfo(
-        "image" if "image" in parameter.lacks else "buffer", parameter.readonly, None
-    )
+    if parameter.kind == "unsupported":
+        kind: Kind = "image" if "image" in parameter.lacks else "buffer"
+        return ParameterInfo(kind, parameter.readonly, None)
+    readonly = parameter.readonly or parameter.kind in ("value", "sampler")
+    if parameter.image is not None:
+        format = FORMATS.get(parameter.image.format)
+        return ParameterInfo("image", readonly, format.dtype if format else None)
+    return ParameterInfo(parameter.kind, readonly, dtype_of(parameter))
 
 
-def _is_buffer(value: object) -> bool:
-    return isinstance(value, View)
+def _kind_taken(parameter: signature.Parameter) -> str:
+    is_texels = parameter.image is not None and parameter.image.shape == "texels"
+    return "buffer" if is_texels else parameter.kind
+
+
+def _kind_given(value: Any) -> str:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if isinstance(value, View):
+        return noun(value)
+    return {Local: "local", Sampler: "sampler", type(None): "buffer"}.get(type(value), "value")
 
 
 class Arranger:
@@ -51,13 +63,19 @@ class Arranger:
 
     def __init__(self, kernel: signature.Signature) -> None:
         self._kernel = kernel.name
-        self._kinds = kinds = {parameter.name: parameter.kind for parameter in kernel.parameters}
+        self._kinds = kinds = {p.name: _kind_taken(p) for p in kernel.parameters}
+        self._takes_addresses = kernel.uses_addresses
         self._names = names = list(kinds)
         self._needed = needed = {p.name for p in kernel.parameters if not p.unused}
         # Positions count the parameters that the user wrote, as in Python; or else a call leaves
-        # out all the unused buffers, or all that is unused.
+        # out the unused images, samplers and arrays, the unused buffers too, or all that is unused.
+        written = [name for name in names if name in needed or not name.startswith(_HIDDEN)]
+        plain = {
+            p.name for p in kernel.parameters if not (p.count or p.image or p.kind == "sampler")
+        }
         self._countings = [
-            [name for name in names if name in needed or not name.startswith(_HIDDEN)],
+            written,
+            [name for name in written if name in needed or name in plain],
             [name for name in names if name in needed or kinds[name] == "value"],
             [name for name in names if name in needed],
         ]
@@ -78,19 +96,26 @@ class Arranger:
         if not readings:
             raise ArgumentError(f"{self._kernel} {self._problem(args, named)}; {self._usage()}")
         given = min(readings, key=lambda each: (not self._kinds_fit(each[1]), each[0]))[1]
-        if len(given) < len(names) and any(
-            self._kinds[name] == "value" and _is_buffer(value) for name, value in given.items()
+        if (
+            len(given) < len(names)
+            and not self._takes_addresses
+            and any(
+                self._kinds[name] == "value" and isinstance(value, View)
+                for name, value in given.items()
+            )
         ):
             raise ArgumentError(f"{self._kernel} got a buffer in a value's place; {self._usage()}")
         return tuple([given.get(name, LEFT_OUT) for name in names])
 
     def _kinds_fit(self, given: Mapping[str, Any]) -> bool:
         for name, value in given.items():
-            kind, is_buffer = self._kinds[name], _is_buffer(value)
+            kind, its_kind = self._kinds[name], _kind_given(value)
             if kind == "uniform":
                 if isinstance(value, int | float | np.number):
                     return False
-            elif (is_buffer, isinstance(value, Local)) != (kind == "buffer", kind == "local"):
+            elif its_kind != kind and not (
+                self._takes_addresses and (kind, its_kind) == ("value", "buffer")
+            ):
                 return False
         return True
 

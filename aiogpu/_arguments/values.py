@@ -1,7 +1,7 @@
 """Converts Python and NumPy values to a kernel's declared types. Nothing is reinterpreted."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,17 @@ _NUMBERS = (*_INTEGERS, float, np.floating)
 _COMPLEX_MEMBERS = (["real", "imag"], ["re", "im"], ["r", "i"], ["x", "y"])
 
 
+Addresses = Callable[[View, Type], int] | None  # gives a buffer's, for a value of that type
+
+
 class Misfit(Exception):
     """Says how a value differs from its type. The caller adds the kernel and the argument."""
 
 
 def describe(value: Any) -> str:
+    if isinstance(value, View) and (kind := value._kind) is not None:
+        layers = f" with {value._shape[0]} layers" * kind.layered
+        return f"a {kind.dimensions}-D image of {kind.format.name}{layers}"
     if isinstance(value, View):
         return f"a buffer of {value._dtype}"
     if isinstance(value, np.ndarray):
@@ -51,10 +57,10 @@ def _scalar(value: Any, kind: Type) -> int | float:
     return number
 
 
-def pack(value: Any, kind: Type) -> bytes:
+def pack(value: Any, kind: Type, addresses: Addresses = None) -> bytes:
     out = bytearray(kind.size)
     if value is not LEFT_OUT:
-        _pack_into(out, 0, value, kind)
+        _pack_into(out, 0, value, kind, addresses)
     return bytes(out)
 
 
@@ -98,24 +104,28 @@ def _numbers(element: Type) -> tuple[int, Type]:
     return count, element
 
 
-def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
+def _pack_into(out: bytearray, offset: int, value: Any, kind: Type, addresses: Addresses) -> None:
     if isinstance(value, np.ndarray | np.void) and value.nbytes > MAX_BYTES:
         raise Misfit(
             f"expects {kind.name}, got {describe(value)}, and a value has at most "
             f"{MAX_BYTES:,} bytes; upload it with `await gpu.array(...)`"
         )
-    if (raw := _as_laid_out(value, kind)) is not None:
+    if kind.address and value is None:
+        return
+    if addresses and isinstance(value, View) and kind.size == 8 and _is_unsigned(kind):
+        struct.pack_into("=Q", out, offset, addresses(value, kind))
+    elif (raw := _as_laid_out(value, kind)) is not None:
         out[offset : offset + len(raw)] = raw
     elif kind.kind == "scalar":
         struct.pack_into("=" + _CODES[kind.dtype], out, offset, _scalar(value, kind))
     elif kind.kind == "array":
         assert kind.element is not None
         for index, item in enumerate(_items(value, kind)):
-            _pack_into(out, offset + index * kind.stride, item, kind.element)
+            _pack_into(out, offset + index * kind.stride, item, kind.element, addresses)
     elif kind.kind == "struct":
         for member, item in zip(kind.members, _members(value, kind), strict=True):
             try:
-                _pack_into(out, offset + member.offset, item, member.type)
+                _pack_into(out, offset + member.offset, item, member.type, addresses)
             except Misfit as misfit:
                 raise Misfit(f"member {member.name!r} {misfit}") from None
     elif isinstance(value, bytes) and len(value) == kind.size > 0:
@@ -125,12 +135,17 @@ def _pack_into(out: bytearray, offset: int, value: Any, kind: Type) -> None:
         part = Type("scalar", kind.name, half, f"f{half}")
         number = value[()] if isinstance(value, np.ndarray) and not value.shape else value
         pair = (number, 0) if isinstance(number, _NUMBERS) else number
-        _pack_into(out, offset, pair, Type("array", kind.name, kind.size, "", part, 2, half))
+        _pack_into(out, offset, pair, Type("array", kind.name, kind.size, "", part, 2, half), None)
     else:
         cure = "pass it in a buffer instead"
         if kind.size:
             cure = f"pass exactly {kind.size} bytes, as `bytes` such as an array's `tobytes()`"
         raise Misfit(f"has type {kind.name}, whose layout aiogpu can't tell; {cure}")
+
+
+def _is_unsigned(kind: Type) -> bool:
+    """Shaders also take an address as a `uint64_t` or a `uvec2`."""
+    return (kind.element or kind).dtype in ("u4", "u8")
 
 
 def _as_laid_out(value: Any, kind: Type) -> bytes | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from aiogpu._backends.artifacts import Part
+from aiogpu._backends.images import ImageForm, ImageSupport
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._core import Allocation, Code, Op, Player
 from aiogpu._errors import DeviceLostError, Error
@@ -47,6 +48,7 @@ class Backend(Protocol):
 
     player: Player
     garbage: Garbage
+    images: ImageSupport
     window: int  # how many commands may be with the player
     batch_size: int
     slab_size: int  # small buffers are cut from allocations of up to this size
@@ -57,6 +59,9 @@ class Backend(Protocol):
 
     def allocate(self, size: int, host: bool) -> Allocation:
         """Blocking. Device memory, or page-locked host memory."""
+
+    def allocate_image(self, form: ImageForm) -> Allocation:
+        """Blocking. It is ready for every use that `images` allows."""
 
     def free(self, allocation: Any) -> None:
         """Blocking."""

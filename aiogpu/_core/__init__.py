@@ -28,8 +28,11 @@ from aiogpu._core.core import (
     Window,
     lock,
     outline,
+    replace_steps,
+    twin_of,
 )
 from aiogpu._core.player import (
+    LONGEST_ROW,
     STOPPED_STATUS,
     WORK_QUEUE_COUNT,
     Allocation,
@@ -42,6 +45,7 @@ from aiogpu._core.player import (
 __all__ = [
     "COVERS",
     "LEFT_OUT",
+    "LONGEST_ROW",
     "NEEDS",
     "OVERWRITE",
     "READ",
@@ -74,4 +78,6 @@ __all__ = [
     "clock",
     "lock",
     "outline",
+    "replace_steps",
+    "twin_of",
 ]

@@ -63,23 +63,42 @@ class Memory:
     users: int
     block: object
     exposed: bool
+    unused: bool  # nothing has been queued on it, and nobody knows its address
     def __init__(self, size: int, blank: bool = False) -> None: ...
 
 @disjoint_base
 class View:
-    """A typed range of a memory, which `Buffer` extends."""
+    """A typed part of a memory, which `Buffer` and `Image` extend."""
 
     _engine: Any
     _memory: Memory | None  # None once it is released
-    _start: int
+    _start: int  # of all that it spans
     _end: int
     _dtype: np.dtype[Any]
     _shape: tuple[int, ...]
+    _strides: tuple[int, ...] | None  # None if it is contiguous
     _readonly: bool
+    _kind: Any  # of an image; None for a buffer
+    _reach: tuple[View, ...] | None  # a launch uses these along with it
+    _lease: object
+    @property
+    def _nbytes(self) -> int: ...
     def _part(
-        self, start: int, end: int, dtype: np.dtype[Any], shape: tuple[int, ...], readonly: bool
+        self,
+        start: int,
+        end: int,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        readonly: bool,
+        strides: tuple[int, ...] | None = None,
     ) -> Self: ...
+    def _twin(self, readonly: bool = False) -> Self: ...
+    def _uses(self, flags: int) -> list[_Use]: ...
     def _address(self) -> tuple[Allocation, int, bool]: ...
+    def _device_address(self) -> int:
+        """0 if the device has none. From now on its memory stays where it is."""
+
+    def _move_to(self, memory: Memory) -> None: ...
     def _take_lease(self) -> object: ...
     def _release(self) -> None: ...
 
@@ -102,7 +121,7 @@ class MemoryPool:
     def has_idle_slabs(self) -> bool: ...
     def capacity_of(self, size: int) -> int: ...
     def blocks_of(self, capacity: int) -> tuple[int, int]: ...
-    def add_slab(self, allocation: Allocation, capacity: int) -> None: ...
+    def add_slab(self, allocation: Allocation, capacity: int, key: object) -> None: ...
     def trim(self, keep: int) -> list[Allocation]: ...
     def find(self, address: int, size: int) -> View | None: ...
 
@@ -169,6 +188,7 @@ class Packer:
         values_size: int,
         backend: object,
         trailing: type | None,
+        sampler_type: type,
     ) -> Self: ...
     def pack(self, size: Any, local: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Op: ...
 
@@ -181,10 +201,16 @@ class Copies:
 class Planner:
     """Orders a graph's operations once."""
 
-    def add(self, op: Op) -> int: ...
+    def add(self, op: Op, replaceable: bool = False) -> int: ...
     def finish(
         self, whole: Op, player: Player, native: bool, insists: bool, in_one: bool
     ) -> None: ...
+
+def twin_of(whole: Op) -> Op:
+    """A graph's operation once more, with no steps yet."""
+
+def replace_steps(twin: Op, whole: Op, changes: dict[Op, Op]) -> None:
+    """Gives the twin the steps of `whole`, with each key's replaced by its value's."""
 
 # Order
 
@@ -364,6 +390,7 @@ class Core(Scheduler):
         size: int,
         host: bool = False,
         granted: bool = False,
+        form: object = None,
     ) -> _V | None: ...
     def upload(
         self, view: View, array: np.ndarray, stream: StreamState, fresh: bool, or_inline: bool

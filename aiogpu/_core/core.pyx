@@ -26,39 +26,54 @@ from libc.string cimport memcpy
 
 from aiogpu._core.player cimport (
     COVERS,
+    DETAIL_SHIFT,
     DOWNLOAD_QUEUE,
     EMPTY,
     ENTIRE,
     INLINE,
+    LIST,
     LOCAL,
     NEEDS,
     READS,
+    SAMPLER,
     SPOILS,
     STEP_COPY,
     STEP_FILL,
     STEP_LAUNCH,
+    STEP_LAUNCH_AT,
+    STEP_LAUNCH_INDIRECT,
     STEP_NONE,
     STEP_REPLAY,
+    STEP_STRIDED_COPY,
+    STEP_STRIDED_FILL,
     STEP_WRITE,
+    TEXELS,
     UPLOAD_QUEUE,
     WORK_QUEUES,
     WRITES,
     Access,
     Allocation,
+    Axis,
     Code,
     Entry,
+    Layout,
     Place,
     Player,
     PyThread_acquire_lock_timed,
     Series,
     Step,
     Submission,
+    axes_of,
     clock_seconds,
     fills_allocation,
+    global_offset,
+    is_launch,
+    lay_out,
     shared_get,
     shared_swap,
     size_of,
     spin_once,
+    suits_any_queue,
 )
 
 from bisect import bisect_right, insort
@@ -70,6 +85,7 @@ include "refs.pxi"
 include "lock.pxi"
 include "ranges.pxi"
 include "memory.pxi"
+include "views.pxi"
 include "ops.pxi"
 include "commands.pxi"
 include "hazards.pxi"

@@ -34,6 +34,7 @@ cdef class Core(Scheduler):
                  current, stage, int64_t max_queued):
         Scheduler.__init__(self, owner, window, player.queues, player.shares_allocations)
         self.player, self.pool, self.pinned, self.staging = player, pool, pinned, Staging(staging)
+        player.mailbox = <uint32_t*>(staging.storage.address + CHUNK * CHUNKS)
         self.current, self.stage, self.max_queued = current, stage, max_queued
         self.observers, self.turns, self.last_retirable = [], {}, INT64_MAX
         self.staged_cost, self.spin_seconds = Cost(2e-6, True), 100e-6
@@ -56,9 +57,10 @@ cdef class Core(Scheduler):
               bint kept=False):
         return self.put(op, stream, held, fresh, kept)
 
-    def allocate(self, type buffer, tuple shape, dtype, size, bint host=False, bint granted=False):
-        """A buffer, if a block is at hand. Unless it was `granted`, the pool must have room too,
-        and the caller no need to yield."""
+    def allocate(self, type buffer, tuple shape, dtype, size, bint host=False, bint granted=False,
+                 form=None):
+        """A buffer, or an image of that `form`, if a block is at hand. Unless it was `granted`,
+        the pool must have room too, and the caller no need to yield."""
         cdef MemoryPool pool = self.pinned if host else self.pool
         cdef View view
         cdef Lease lease
@@ -69,21 +71,22 @@ cdef class Core(Scheduler):
             self.collect()
             if self.max_queued < 0 or (not granted and <int64_t>size > pool.room - pool.in_use):
                 return None
-            lease = pool.take(size)
+            lease = pool.take(size, form)
         finally:
             guard.release()
         if lease is None:
             return None
         view = buffer.__new__(buffer)
-        view._engine, view._memory, view.lease = self.owner, lease.memory, lease
+        view._engine, view._memory, view._lease = self.owner, lease.memory, lease
         view._end, view._dtype, view._shape = lease.memory.size, dtype, shape
+        view._kind = None if form is None else form.kind
         return view
 
     def upload(self, View view not None, array, StreamState stream not None, bint fresh,
                bint or_inline):
         """Queues a small write of contiguous bytes. Returns None if staging has no room for it,
         unless the command may hold them itself."""
-        cdef int64_t size = view._end - view._start
+        cdef int64_t size = view.nbytes_of()
         cdef Op op
         guard.acquire()
         try:
@@ -91,7 +94,7 @@ cdef class Core(Scheduler):
             op = self.staging.transfer(view, False, self.staged_cost) if size else None
             if op is not None:
                 copy_host(array, room_of(op), size, False)
-            elif or_inline and 0 < size <= CHUNK:
+            elif or_inline and 0 < size <= CHUNK and view._strides is view._kind is None:
                 op = new_op(UPLOAD, "write", STEP_WRITE, 1, size, self.staged_cost)
                 op.use_view(view, OVERWRITE)
                 copy_host(array, op.step.data, size, False)
@@ -103,7 +106,7 @@ cdef class Core(Scheduler):
 
     def download_op(self, View view not None):
         """A small read, for `copy_out` once it has run. None if staging has no room for it."""
-        if not 0 < view._end - view._start <= CHUNK:
+        if not 0 < view.nbytes_of() <= CHUNK:
             return None
         guard.acquire()
         try:

@@ -13,6 +13,8 @@ cdef class Recording:
     cdef Series* series
     cdef Entry* entries
     cdef Refs ops
+    cdef dict places  # of the entries of each operation that may be replaced
+    cdef Recording base  # if it is another with some replaced: that one, which has the rest
     cdef int barriers
     cdef Player player
 
@@ -29,11 +31,13 @@ cdef class Planner:
     cdef StreamState stream
     cdef dict doubles  # stand-ins, which keep this apart from the history of the real memory
     cdef list levels
+    cdef set replaceable
 
     def __cinit__(self):
         self.order, self.stream, self.doubles, self.levels = Order(), StreamState(), {}, []
+        self.replaceable = set()
 
-    def add(self, Op op not None):
+    def add(self, Op op not None, bint replaceable=False):
         """Returns its level: a barrier stands before each new one."""
         cdef Op double = new_op(op.sort, None, STEP_NONE, op.count, 0, FREE)
         cdef Access* access
@@ -52,6 +56,8 @@ cdef class Planner:
         if level_of(command) == len(self.levels):
             self.levels.append([])
         self.levels[command.level].append(op)
+        if replaceable:
+            self.replaceable.add(op)
         return command.level
 
     def finish(self, Op whole not None, Player player not None, bint native, bint insists,
@@ -71,6 +77,8 @@ cdef class Planner:
                 elif recording.entries[recording.series.count - 1].level != level:
                     recording.barriers += 1
                 recording.entries[recording.series.count] = Entry(&op.step, level, 0)
+                if op in self.replaceable:
+                    recording.places.setdefault(op, []).append(recording.series.count)
                 recording.series.count += 1
                 push(&recording.ops, op)
                 part.weight = 1 if in_one else part.weight + op.weight
@@ -78,6 +86,48 @@ cdef class Planner:
                 part.cost.seconds += op.cost.seconds
                 left -= 1
         whole.parts = parts
+
+
+def twin_of(Op whole not None):
+    """A graph's operation once more, with no steps yet."""
+    cdef Op twin = new_op(GRAPH, "graph", STEP_NONE, whole.count, 0, FREE)
+    cdef Access* access
+    cdef int index
+    for index in range(whole.count):
+        access = &whole.step.accesses[index]
+        twin.use(memory_of(access), access.start, access.end, access.flags)
+    return twin
+
+
+def replace_steps(Op twin not None, Op whole not None, dict changes not None):
+    """Gives the twin the steps of `whole`, with each key's replaced by its value's.
+
+    Those must touch the same memory or none, so that the order still holds.
+    """
+    twin.parts = [replaced(part, changes) for part in whole.parts]
+
+
+cdef Op replaced(Op part, dict changes):
+    cdef Recording base = part.keeps, recording
+    cdef Op old, new, twin
+    cdef int index
+    changed = [op for op in base.places if op in changes]
+    if not changed:
+        return part
+    twin = new_part(base.player, base.series.count)
+    twin.weight, twin.launches, twin.cost = part.weight, part.launches, part.cost
+    recording = twin.keeps
+    recording.base, recording.barriers = base, base.barriers
+    recording.series.count = base.series.count
+    recording.series.native, recording.series.insists = base.series.native, base.series.insists
+    memcpy(recording.entries, base.entries, base.series.count * sizeof(Entry))
+    for old in changed:
+        new = changes[old]
+        push(&recording.ops, new)
+        for index in base.places[old]:
+            recording.entries[index].step = &new.step
+            twin.launches += new.launches - old.launches
+    return twin
 
 
 cdef int level_of(Command command) except -1:
@@ -99,6 +149,6 @@ cdef Op new_part(Player player, int room):
     recording.series = <Series*>calloc(1, sizeof(Series))  # the player may be the one to free it
     if not recording.series:
         raise MemoryError
-    recording.series.entries = recording.entries
+    recording.series.entries, recording.places = recording.entries, {}
     part.step.code, part.keeps, part.weight = recording.series, recording, 0
     return part

@@ -35,7 +35,7 @@ cdef class Lender:
 
     def view(self, type buffer, engine, Memory memory not None):
         cdef View view = buffer.__new__(buffer)
-        view._engine, view._memory, view.lease = engine, memory, self.lease(memory)
+        view._engine, view._memory, view._lease = engine, memory, self.lease(memory)
         view._end, view._shape = memory.size, (memory.size,)
         return view
 

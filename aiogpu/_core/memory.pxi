@@ -15,6 +15,7 @@ cdef class Block:
     """A piece of a slab, which serves one buffer after another."""
 
     cdef Slab slab
+    cdef object key  # of its class: its capacity, or an image's form
     cdef int64_t offset, capacity
     cdef int64_t size  # of its latest buffer
     cdef bint host
@@ -53,7 +54,7 @@ cdef class Memory:
     cdef int loans  # to other libraries, whose work we can't see
     cdef bint dropped
     cdef readonly bint exposed  # another library has been told where it lies
-    cdef bint unused  # no driver may have been told where it lies, so it can still move
+    cdef readonly bint unused  # no driver may have been told where it lies, so it can still move
     cdef bint fixed  # a graph's command buffer may have its address
     cdef Memory predecessor  # the last to have its block, whose work may be unfinished
     cdef SizeClass listed  # among the dropped ones of that class
@@ -138,42 +139,3 @@ cdef class Lease:
     def __dealloc__(self):
         if self.pool is not None:
             self.pool.note(self.memory)
-
-
-cdef class View:
-    """A typed range of a memory, which `Buffer` extends."""
-
-    cdef readonly object _engine
-    cdef readonly Memory _memory  # None once it is released
-    cdef readonly int64_t _start, _end
-    cdef readonly object _dtype
-    cdef readonly tuple _shape
-    cdef readonly bint _readonly
-    cdef Lease lease
-
-    def _part(self, int64_t start, int64_t end, dtype, tuple shape, bint readonly):
-        cdef View part = type(self).__new__(type(self))
-        if self._memory is None or not 0 <= start <= end <= self._memory.size:
-            raise ValueError
-        part._engine, part._memory, part.lease = self._engine, self._memory, self.lease
-        part._start, part._end = start, end
-        part._dtype, part._shape, part._readonly = dtype, shape, readonly
-        return part
-
-    def _address(self):
-        """Its allocation, its offset in that, and whether it has the allocation to itself.
-
-        That holds only while a host command has it, as until then its memory may move.
-        """
-        cdef Block block = self._memory.block
-        alone = self._end - self._start == self._memory.size
-        alone &= block.capacity == block.slab.allocation.size
-        return block.slab.allocation, block.offset + self._start, alone
-
-    def _take_lease(self):
-        """Stops keeping the memory, and returns what does."""
-        lease, self.lease = self.lease, None
-        return lease
-
-    def _release(self):
-        self._memory = self.lease = None

@@ -75,7 +75,7 @@ cdef class Op:
 
     @property
     def kernel(self):
-        return self.keeps if self.step.kind == STEP_LAUNCH else None
+        return self.keeps if is_launch(&self.step) else None
 
     def sizes(self):
         """The bytes of each access."""
@@ -100,9 +100,37 @@ cdef class Op:
 
     cdef int64_t moved(self) noexcept:
         """The bytes of a transfer, a fill or a copy."""
+        cdef Layout* layout = <Layout*>self.step.data
+        cdef int64_t size
+        cdef int index
         if self.sort <= GRAPH or not self.count:
             return 0
-        return self.step.accesses[0].end - self.step.accesses[0].start
+        if self.step.kind != STEP_STRIDED_COPY and self.step.kind != STEP_STRIDED_FILL:
+            return size_of(self.step.accesses)
+        size = layout.run
+        for index in range(layout.count):
+            size *= axes_of(layout)[index].length
+        return size
+
+    cdef int make_room(self, int64_t more) except -1:
+        """For that many accesses beyond those that it has."""
+        cdef Access* grown
+        if self.count + more > 1 << 24:
+            raise MemoryError
+        grown = <Access*>zeroed(1, data_at(self.count + more) + self.step.data_size)
+        memcpy(grown, self.step.accesses, self.count * sizeof(Access))
+        memcpy(<char*>grown + data_at(self.count + more), self.step.data, self.step.data_size)
+        PyMem_Free(self.step.accesses)
+        self.step.accesses, self.step.data = grown, <char*>grown + data_at(self.count + more)
+        return 0
+
+    cdef int use_all(self, list uses) except -1:
+        self.make_room(len(uses))
+        for memory, start, end, flags in uses:
+            if not 0 <= start <= end or memory is None:
+                raise ValueError
+            self.use(memory, start, end, flags)
+        return 0
 
     cdef inline Access* use(self, Memory memory, int64_t start, int64_t end, int flags) noexcept:
         """Fills the next access, for which there must be room."""
@@ -132,9 +160,13 @@ cdef Op new_op(int sort, str name, int step, int accesses, int64_t data_size, Co
     cdef Op op = Op.__new__(Op)
     op.sort, op.keeps, op.cost, op.weight, op.chunk = sort, name, cost, 1, -1
     op.step.kind, op.step.data_size = step, data_size
-    op.step.accesses = <Access*>zeroed(1, accesses * sizeof(Access) + data_size)
-    op.step.data = <char*>(op.step.accesses + accesses)
+    op.step.accesses = <Access*>zeroed(1, data_at(accesses) + data_size)
+    op.step.data = <char*>op.step.accesses + data_at(accesses)
     return op
+
+
+cdef inline size_t data_at(int64_t accesses) noexcept:
+    return (accesses * sizeof(Access) + 7) // 8 * 8
 
 
 cdef inline bint is_buffer(Access* access) noexcept:
@@ -182,11 +214,8 @@ cdef inline int leave_memory(Op op, bint has_run, Refs* freed, Refs* litter) exc
 
 def outline(str name, str kind, list uses not None):
     """An operation that only takes a place in the order, until it is given steps."""
-    cdef Op op = new_op(KINDS.index(kind), name, STEP_NONE, len(uses), 0, FREE)
-    for memory, start, end, flags in uses:
-        if not 0 <= start <= end or memory is None:
-            raise ValueError
-        op.use(memory, start, end, flags)
+    cdef Op op = new_op(KINDS.index(kind), name, STEP_NONE, 0, 0, FREE)
+    op.use_all(uses)
     return op
 
 

@@ -108,13 +108,9 @@ cdef class Order:
         """Adds a write of its program's own variables to a held guess."""
         cdef Op op = command.op
         cdef int earlier = command.deps.count
-        cdef void* grown
         if command.state != PENDING or not command.holds or op.step.kind:
             raise ValueError
-        grown = PyMem_Realloc(op.step.accesses, (op.count + 1) * sizeof(Access))
-        if not grown:
-            raise MemoryError
-        op.step.accesses = <Access*>grown
+        op.make_room(1)
         variables.users += 1
         track_write(command, op.use(variables, 0, variables.size, WRITES))
         self.depend(command, earlier, None)

@@ -1,7 +1,7 @@
 # The plain data that crosses to the player's thread, and what a backend's player implements.
 
 from cpython.pythread cimport PyThread_type_lock
-from libc.stdint cimport int64_t, uint16_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "system.h" nogil:
@@ -25,10 +25,20 @@ cdef enum:
 cdef enum:  # the kinds of step
     STEP_NONE
     STEP_LAUNCH  # an access for each parameter that is no value; the values are the data
-    STEP_COPY  # from the first access to the second, one of which may be host memory
+    STEP_LAUNCH_AT  # likewise, and the data ends with a global offset
+    STEP_LAUNCH_INDIRECT  # likewise, and `items[0]` says which access has the counts of groups
+    STEP_COPY  # from the first access to the second; one may be host memory, and either an image
     STEP_WRITE  # of the data to the access
-    STEP_FILL  # of the access, with the data as its pattern
+    STEP_FILL  # of the access, with the data as its pattern, or as an image's colour
+    STEP_STRIDED_COPY  # as STEP_COPY, from where the accesses start; the data is a `Layout`
+    STEP_STRIDED_FILL  # the data is a `Layout`, and then the pattern
+    STEP_PREPARE  # a new image
     STEP_REPLAY
+
+cdef enum:
+    PAUSED = 1 << 20  # a status: the submission waits for the device, and is to be played on later
+    MOST_AXES = 64
+    SCRATCH_SIZE = 2 << 20  # no row of an image is longer
 
 cdef enum:  # the flags of an access
     READS = 1  # it follows earlier writes
@@ -40,12 +50,32 @@ cdef enum:  # the flags of an access
     EMPTY = 64  # an empty view, which is bound as one byte
     LOCAL = 128  # no buffer, but `end` bytes of local memory
     INLINE = 256  # no buffer, but this range of the step's data
+    LIST = 512  # no buffer, but this range of the step's accesses
+    SAMPLER = 1024  # no buffer
+    TEXELS = 2048  # a buffer that is bound as an image
+    DETAIL_SHIFT = 16  # the bits from here on hold a sampler's code, or the texels' format
+
+cdef enum:  # a sampler's code
+    LINEAR = 1
+    ADDRESS_SHIFT = 1  # two bits: clamp to the edge, border, repeat, mirrored repeat
+    NORMALIZED = 8
+    SAMPLER_CODES = 16
+
+cdef struct Texture:  # an image, whose bytes are counted as if they lay in C order
+    int64_t extent[3]  # width, height, and depth or layers
+    int64_t texel  # bytes
+    int dimensions
+    bint layered
+    bint any_queue  # those for transfers can copy its rows
+    uint64_t views[3]  # the backend's own
 
 cdef struct Storage:  # one allocation of the driver's
     uint64_t handle
     char* address  # where the host sees it; NULL for device memory
     int64_t size
     void* extra  # the backend's own
+    uint64_t device_address  # 0 if there is none
+    Texture* texture  # NULL unless it is an image
 
 cdef struct Place:  # where one buffer lies
     Storage* storage
@@ -68,6 +98,29 @@ cdef struct Step:
     Access* accesses
     char* data
     int64_t data_size
+
+cdef struct Axis:
+    int64_t length
+    int64_t strides[2]  # in the source and in the target
+
+cdef struct Layout:  # followed by its axes, outermost first
+    int64_t run  # bytes of an element
+    int64_t count
+
+cdef struct Side:  # where a copy starts
+    Storage* storage
+    int64_t offset
+
+cdef struct Box:  # a rectangular copy
+    Side sides[2]
+    int64_t width  # bytes
+    Axis rows
+    Axis slices
+
+cdef struct Region:  # of an image
+    int64_t origin[3]
+    int64_t extent[3]
+    int64_t size
 
 cdef struct Entry:
     Step* step  # NULL once it is known to fail
@@ -100,6 +153,7 @@ cdef struct Submission:
     int played  # entries that the driver has taken
     int refused  # and how many after those it has refused
     int status  # the driver's word for why
+    bint paused
     void* ticket
     double began
     double ended
@@ -119,6 +173,7 @@ cdef struct Bell:  # wakes one sleeper, and costs little if that is awake
 
 cdef class Allocation:
     cdef Storage storage
+    cdef Texture texture
 
 
 cdef class Code:
@@ -131,6 +186,11 @@ cdef class Player:
     cdef readonly bint polite
     cdef readonly list in_flight
     cdef int _capacity
+    cdef uint32_t* mailbox  # page-locked: four words for each work queue
+    # How its driver takes a `Box`:
+    cdef bint nests_pitches  # a slice's pitch must be a whole number of rows
+    cdef bint boxes_within_one  # both sides may lie in one allocation, however they are laid out
+    cdef bint boxes_on_any_queue
     # Shared between threads:
     cdef int64_t ended  # how many of the scheduler's submissions have
     cdef int64_t halted  # the refused submission, until the scheduler has failed what needs it
@@ -165,6 +225,11 @@ cdef class Player:
     cdef void recycle(self, Submission* submission) noexcept nogil
     cdef void abandon(self, Submission* submission) noexcept nogil
     cdef void forget(self, void* recorded) noexcept nogil
+    cdef int copy_box(self, Box* box) noexcept nogil
+    cdef int copy_region(self, Side* sides, Region* region) noexcept nogil
+    cdef int fill(self, Side target, int64_t total, char* pattern, int64_t length) noexcept nogil
+    cdef int find_scratch(self, Side* scratch) noexcept nogil
+    cdef void barrier(self) noexcept nogil
     # For it to call.
     cdef void remember(self, Series* series, void* recorded) noexcept nogil
     cdef void lose(self, int status) noexcept nogil
@@ -175,6 +240,7 @@ cdef class Player:
     cdef void note_turns(self, double oldest) noexcept
     cdef void wake_keeper(self) noexcept nogil
 
+    cdef int _run(self, Step* step, int queue, int64_t size) except? -1
     cdef void _play(self) noexcept nogil
     cdef void _receive(self) noexcept nogil
     cdef bint _submit_next(self, int queue) noexcept nogil
@@ -185,6 +251,31 @@ cdef class Player:
     cdef void _fail_copies(self, Line* line, int status) noexcept nogil
     cdef void _free_dropped(self) noexcept nogil
     cdef void* _unlink(self, Series* series) noexcept nogil
+
+
+cdef int play_strided(Player player, Step* step) noexcept nogil
+cdef int copy_texels(Player player, Side source, Side target, int64_t size) noexcept nogil
+cdef void lay_out(Layout* layout, tuple shape, int64_t run, tuple source, tuple target) except *
+
+
+cdef inline Axis* axes_of(Layout* layout) noexcept nogil:
+    return <Axis*>(layout + 1)
+
+
+cdef inline bint is_launch(Step* step) noexcept nogil:
+    return STEP_LAUNCH <= step.kind <= STEP_LAUNCH_INDIRECT
+
+
+cdef inline int64_t* global_offset(Step* step) noexcept nogil:
+    return <int64_t*>(step.data + step.data_size) - 3
+
+
+cdef inline bint suits_any_queue(Storage* storage) noexcept nogil:
+    return storage.texture == NULL or storage.texture.any_queue
+
+
+cdef inline Side side_of(Access* access) noexcept nogil:
+    return Side(access.place.storage, access.place.offset + access.start)
 
 
 cdef inline int64_t offset_of(Access* access) noexcept nogil:

@@ -2,6 +2,7 @@ from typing import Any, Self
 
 from typing_extensions import disjoint_base
 
+LONGEST_ROW: int  # of an image, in bytes
 STOPPED_STATUS: int
 WORK_QUEUE_COUNT: int
 
@@ -12,7 +13,12 @@ def clock() -> float:
 class Allocation:
     """One allocation of the driver's, which a backend makes and frees."""
 
-    def __init__(self, size: int, handle: int, address: int = 0) -> None: ...
+    def __init__(
+        self, size: int, handle: int, address: int = 0, device_address: int = 0
+    ) -> None: ...
+    def hold_image(self, form: Any, any_queue: bool, views: tuple[int, int, int]) -> None:
+        """With `any_queue`, those for transfers can copy its rows. `views` are the backend's."""
+
     @property
     def size(self) -> int: ...
     @property
@@ -59,9 +65,19 @@ class Player:
         """Ends what was running. Call it after `play` has returned and the device is idle."""
 
     def copy(
-        self, source: Allocation, start: int, target: Allocation, to: int, size: int, entire: bool
+        self,
+        source: Allocation,
+        start: int,
+        target: Allocation,
+        to: int,
+        size: int,
+        entire: bool,
+        strided: tuple[Any, ...] | None = None,
     ) -> int:
         """Copies to or from host memory beside other work, and waits. Returns the status."""
+
+    def prepare(self, image: Allocation) -> int:
+        """Makes a new image ready for every use, and waits. Returns the status."""
 
     def note_lost(self, status: int) -> None: ...
     @property

@@ -16,6 +16,7 @@ from libc.string cimport memset
 
 include "handover.pxi"
 include "signals.pxi"
+include "strided.pxi"
 
 # MoltenVK's submit blocks past 64 unfinished ones.
 cdef int MOST_SUBMISSIONS = 60
@@ -33,14 +34,20 @@ cdef double LONGEST_NAP = 0.004
 cdef double TICK_SECONDS = 0.01  # after which a loop's turn counts as overdue
 cdef int STOPPED = 1  # as a status; those of drivers are negative
 
-STOPPED_STATUS, WORK_QUEUE_COUNT = STOPPED, WORK_QUEUES
+STOPPED_STATUS, WORK_QUEUE_COUNT, LONGEST_ROW = STOPPED, WORK_QUEUES, SCRATCH_SIZE
 
 
 cdef class Allocation:
     """One allocation of the driver's, which a backend makes and frees."""
 
-    def __init__(self, int64_t size, uint64_t handle, size_t address=0):
-        self.storage = Storage(handle, <char*>address, size, NULL)
+    def __init__(self, int64_t size, uint64_t handle, size_t address=0, uint64_t device_address=0):
+        self.storage = Storage(handle, <char*>address, size, NULL, device_address, NULL)
+
+    def hold_image(self, form, bint any_queue, tuple views):
+        self.texture.extent, self.texture.views = form.extent, views
+        self.texture.texel, self.texture.any_queue = form.kind.format.size, any_queue
+        self.texture.dimensions, self.texture.layered = form.kind.dimensions, form.kind.layered
+        self.storage.texture = &self.texture
 
     @property
     def size(self):
@@ -82,7 +89,7 @@ cdef class Player:
     cdef int submit(self, Submission* submission) noexcept nogil:
         """Plays the entries from `played` on, and sets `ticket` if anything has to be waited for.
 
-        Returns 0, or the driver's status with `played` and `refused` set.
+        Returns 0, PAUSED, or the driver's status with `played` and `refused` set.
         """
         return 0
 
@@ -98,6 +105,26 @@ cdef class Player:
 
     cdef void forget(self, void* recorded) noexcept nogil:
         """Frees what was given to `remember`."""
+
+    # These add to the step that is being played, and return the driver's status.
+
+    cdef int copy_box(self, Box* box) noexcept nogil:
+        """An axis of length 1 may have any strides."""
+        return 0
+
+    cdef int copy_region(self, Side* sides, Region* region) noexcept nogil:
+        """A side that is no image has the texels one after another, from its offset."""
+        return 0
+
+    cdef int fill(self, Side target, int64_t total, char* pattern, int64_t length) noexcept nogil:
+        return 0
+
+    cdef int find_scratch(self, Side* scratch) noexcept nogil:
+        """SCRATCH_SIZE bytes that no other queue uses."""
+        return 0
+
+    cdef void barrier(self) noexcept nogil:
+        """Has what follows see what came before. A queue that runs in order needs nothing."""
 
     def play(self):
         """The body of the thread. Returns after `stop`, once all that can be is submitted."""
@@ -141,29 +168,50 @@ cdef class Player:
         int64_t to,
         int64_t size,
         bint entire,
+        tuple strided=None,
     ):
         """Copies to or from host memory beside other work, and waits. Returns the status.
 
-        `entire` says that nothing else is using the allocation on the device.
+        `entire` says that nothing else is using the allocation on the device. `strided` is a
+        shape, the bytes of an element, and each side's strides or None.
         """
         cdef Place[2] places = [
             Place(&source.storage, start, size, NULL), Place(&target.storage, to, size, NULL)
         ]
         cdef Access[2] accesses = [Access(&places[0], 0, size, 0), Access(&places[1], 0, size, 0)]
+        cdef Axis[MOST_AXES + 1] room  # for a layout and its axes
         cdef Step step
-        cdef Entry entry = Entry(&step, 0, 0)
-        cdef Submission submission
-        if min(start, to, size) < 0 or size > min(source.size - start, target.size - to):
+        cdef bint aside = entire or self.shares_allocations
+        cdef int queue = DOWNLOAD_QUEUE if target.storage.address else UPLOAD_QUEUE
+        memset(&step, 0, sizeof(step))
+        step.kind, step.accesses, step.data = STEP_COPY, &accesses[0], <char*>room
+        if strided is not None:
+            lay_out(<Layout*>room, strided[0], strided[1], strided[2], strided[3])
+            step.kind, aside = STEP_STRIDED_COPY, aside and self.boxes_on_any_queue
+        if min(start, to, size) < 0 or (
+            max(start + span_of(&step, 0) - source.size, to + span_of(&step, 1) - target.size) > 0
+        ):
             raise ValueError
+        aside = aside and suits_any_queue(&source.storage) and suits_any_queue(&target.storage)
+        return self._run(&step, queue if aside else 0, size)
+
+    def prepare(self, Allocation image not None):
+        """Makes a new image ready for every use, and waits. Returns the status."""
+        cdef Place place = Place(&image.storage, 0, image.size, NULL)
+        cdef Access access = Access(&place, 0, image.size, 0)
+        cdef Step step
+        memset(&step, 0, sizeof(step))
+        step.kind, step.accesses = STEP_PREPARE, &access
+        return self._run(&step, UPLOAD_QUEUE, 0)
+
+    cdef int _run(self, Step* step, int queue, int64_t size) except? -1:
+        cdef Entry entry = Entry(step, 0, 0)
+        cdef Submission submission
         if not self._accepting:
             return STOPPED
-        memset(&step, 0, sizeof(step))
         memset(&submission, 0, sizeof(submission))
-        step.kind, step.accesses = STEP_COPY, &accesses[0]
         submission.entries, submission.count, submission.weight = &entry, 1, 1
-        submission.seconds = size / 20e9
-        if entire or self.shares_allocations:
-            submission.queue = DOWNLOAD_QUEUE if target.storage.address else UPLOAD_QUEUE
+        submission.seconds, submission.queue = size / 20e9, queue
         submission.done = new_lock()
         self.post(&submission)
         with nogil:
@@ -306,8 +354,12 @@ cdef class Player:
             before, submission = submission, submission.next
             if queue < WORK_QUEUES or not submission:
                 return False
-        submission.began = clock_seconds()
+        if not submission.paused:
+            submission.began = clock_seconds()
         status = self.submit(submission)
+        submission.paused = status == PAUSED
+        if submission.paused:
+            return False
         submission.status = status
         if status and not submission.done:
             # Later submissions may depend on what was refused, and only the scheduler can tell.
@@ -373,6 +425,8 @@ cdef class Player:
         cdef int queue
         for queue in range(ALL_QUEUES):
             first = self._running[queue].first
+            if not first and self._waiting[queue].first and self._waiting[queue].first.paused:
+                first = self._waiting[queue].first
             if not first:
                 continue
             age = now - max(first.began, self._last_end[queue])

@@ -20,7 +20,7 @@ cdef class MemoryPool:
     cdef int64_t least
     cdef bint host
     cdef Player player
-    cdef dict classes  # by capacity
+    cdef dict classes  # by capacity, or by the form of an image
     cdef dict slabs  # with their blocks
     cdef dict idle  # slabs, longest unused first
     cdef list addresses  # of host slabs, in order, and those by their address:
@@ -61,15 +61,16 @@ cdef class MemoryPool:
             return 0, 0
         return kind.total, kind.free.count
 
-    def add_slab(self, Allocation allocation not None, int64_t capacity):
+    def add_slab(self, Allocation allocation not None, int64_t capacity, key):
         cdef Slab slab = Slab.__new__(Slab)
-        cdef SizeClass kind = self.classes.setdefault(capacity, SizeClass.__new__(SizeClass))
+        cdef SizeClass kind = self.classes.setdefault(key, SizeClass.__new__(SizeClass))
         cdef Block block
         slab.allocation = allocation
         self.slabs[slab] = blocks = []
         for offset in range(0, allocation.size - capacity + 1, capacity):
             block = Block.__new__(Block)
             block.slab, block.offset, block.capacity, block.host = slab, offset, capacity, self.host
+            block.key = key
             blocks.append(block)
         for block in reversed(blocks):
             self.shelve(block, kind)
@@ -89,12 +90,14 @@ cdef class MemoryPool:
             slab = next(iter(self.idle))
             del self.idle[slab]
             for block in self.slabs.pop(slab):
-                kind = self.classes[block.capacity]
+                kind = self.classes[block.key]
                 last = <Block>kind.free.items[kind.free.count - 1]
                 kind.free.items[block.index], last.index = <PyObject*>last, block.index
                 kind.free.items[kind.free.count - 1] = <PyObject*>block
                 truncate(&kind.free, kind.free.count - 1)
                 kind.total -= 1
+                if not kind.total:
+                    del self.classes[block.key]
                 self.pooled -= block.capacity
             if self.host:
                 self.addresses.remove(slab.allocation.address)
@@ -121,8 +124,8 @@ cdef class MemoryPool:
         view._memory, view._start, view._end = <Memory>block.latest, offset, offset + size
         return view
 
-    cdef Lease take(self, int64_t size):
-        cdef SizeClass kind = self.classes.get(self.capacity_of(size))
+    cdef Lease take(self, int64_t size, form):
+        cdef SizeClass kind = self.classes.get(self.capacity_of(size) if form is None else form)
         cdef Memory memory
         cdef Block block
         cdef Lease lease
@@ -161,7 +164,7 @@ cdef class MemoryPool:
             if not (memory.users or memory.loans):
                 self.free(memory)
             elif not (self.host or memory.exposed):
-                memory.enlist(self.classes[memory.place.capacity])
+                memory.enlist(self.classes[memory.block.key])
         return 0
 
     cdef int free(self, Memory memory) except -1:
@@ -177,7 +180,7 @@ cdef class MemoryPool:
         self.in_use -= block.size
         self.returning -= block.size * block.returning
         block.latest = NULL
-        self.shelve(block, self.classes[block.capacity])
+        self.shelve(block, self.classes[block.key])
         block.slab.used -= 1
         if not block.slab.used:
             self.idle[block.slab] = None
@@ -194,7 +197,7 @@ cdef class MemoryPool:
         It is decided here, at its first use, because only then is it known who would wait.
         Work from number `before` on doesn't qualify.
         """
-        cdef SizeClass kind = self.classes[memory.place.capacity]
+        cdef SizeClass kind = self.classes[memory.block.key]
         cdef PyObject* candidate = kind.newest
         cdef Memory old = None
         cdef int _

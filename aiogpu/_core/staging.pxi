@@ -4,7 +4,7 @@ cdef enum:
     CHUNK = 256 * 1024  # larger transfers are copied by threads
     CHUNKS = 64
 
-SMALL_TRANSFER, STAGING_BYTES = CHUNK, CHUNK * CHUNKS
+SMALL_TRANSFER, STAGING_BYTES = CHUNK, CHUNK * CHUNKS + 256  # and the player's mailbox
 
 
 @cython.final
@@ -37,7 +37,9 @@ cdef class Staging:
     cdef Op transfer(self, View view, bint down, Cost cost):
         """A copy between the view and room here, if there is any."""
         # The room lies within a word as the view does, or a driver may copy byte by byte.
-        cdef int64_t size = view._end - view._start, skew = view._start & 3, start
+        cdef bint strided = view._strides is not None
+        cdef int64_t size = view.nbytes_of(), skew = 0 if strided else view._start & 3, start
+        cdef int sort = DOWNLOAD if down else UPLOAD, flags = READ if down else OVERWRITE
         cdef Op op
         cdef int chunk
         if not self.users[self.chunk]:
@@ -52,12 +54,18 @@ cdef class Staging:
         start = self.chunk * CHUNK + self.used + skew
         self.used += (skew + size + 255) // 256 * 256
         name = "read" if down else "write"
-        op = new_op(DOWNLOAD if down else UPLOAD, name, STEP_COPY, 2, 0, cost)
+        if strided:
+            op = new_strided(sort, name, view, view._strides if down else None,
+                             None if down else view._strides, 0, cost)
+        else:
+            op = new_op(sort, name, STEP_COPY, 2, 0, cost)
         if down:
-            op.use_view(view, READ)
+            op.use_view(view, 0 if strided else flags)
         op.use_other(&self.place, start, start + size, 0)
         if not down:
-            op.use_view(view, OVERWRITE)
+            op.use_view(view, 0 if strided else flags)
+        if strided:
+            op.use_all(view._uses(flags))
         op.keeps, op.chunk = self, self.chunk
         self.users[self.chunk] += 1
         return op

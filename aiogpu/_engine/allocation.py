@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from aiogpu._backends.images import ImageForm
 from aiogpu._core import lock
 from aiogpu._engine.allocator import Allocator, Claim
 from aiogpu._engine.engine import Engine
@@ -21,14 +22,18 @@ _IN_A_PIPELINE = (
 
 
 async def obtain(
-    engine: Engine, allocator: Allocator, size: int, take: Callable[[], T | None]
+    engine: Engine,
+    allocator: Allocator,
+    size: int,
+    take: Callable[[], T | None],
+    form: ImageForm | None = None,
 ) -> T:
     """`take` gives the buffer if the pool has a block, whatever the limit."""
     engine.check()
     if size > allocator.pool.largest:
         raise OutOfMemoryError(
-            f"a buffer of {size:,} bytes is over this device's max_buffer_size of "
-            f"{allocator.pool.largest:,}; split the data over several buffers"
+            f"{'an image' if form else 'a buffer'} of {size:,} bytes is over this device's "
+            f"max_buffer_size of {allocator.pool.largest:,}; split the data over several"
         )
     request = _Request(engine, allocator, size)
     while True:
@@ -38,7 +43,7 @@ async def obtain(
             allocator.enter(claim)
         try:
             if await request.is_granted(claim):
-                return await request.take_block(claim, take)
+                return await request.take_block(claim, take, form)
         finally:
             engine.pump.safely(partial(request.leave, claim))
 
@@ -92,13 +97,15 @@ class _Request:
             )
         return claim.granted
 
-    async def take_block(self, claim: Claim, take: Callable[[], T | None]) -> T:
+    async def take_block(
+        self, claim: Claim, take: Callable[[], T | None], form: ImageForm | None
+    ) -> T:
         engine, allocator, pool = self._engine, self._allocator, self._allocator.pool
         trimmed = False
         while (buffer := take()) is None:
             with lock:
                 engine.check()
-                order, returns = allocator.order(self._size), pool.returns
+                order, returns = allocator.order(self._size, form), pool.returns
                 engine.pump.wake()
             await self._wait(order.callbacks, lambda order=order: order.ended)  # type: ignore[misc]
             if order.error is None:

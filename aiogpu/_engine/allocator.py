@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from aiogpu._backends.images import ImageForm
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._core import Allocation, MemoryPool, lock
 from aiogpu._engine.driver import Driver
@@ -24,9 +25,12 @@ class Claim:
 
 
 class SlabOrder:
-    """Blocks of one size that the driver is being asked for."""
+    """Blocks of one size, or images of one form, that the driver is being asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int, form: ImageForm | None) -> None:
+        self.capacity = capacity
+        self.form = form
+        self.key = form or capacity
         self.wanted = 0
         self.ended = False
         self.error: Error | None = None
@@ -48,8 +52,8 @@ class Allocator:
         self._granted = 0  # bytes that their claimants have yet to take
         self._smallest = _NO_LIMIT  # no claim in line is for less
         self._returns = 0
-        self._orders: dict[int, SlabOrder] = {}  # by capacity
-        self._unsent: list[int] = []
+        self._orders: dict[object, SlabOrder] = {}
+        self._unsent: list[SlabOrder] = []
 
     def is_hopeless(self, size: int) -> bool:
         """Whether it would pass the limit even once all dropped buffers are back."""
@@ -75,14 +79,14 @@ class Allocator:
         """Counts those who wait for `returned` without a claim."""
         self._count(change)
 
-    def order(self, size: int) -> SlabOrder:
+    def order(self, size: int, form: ImageForm | None) -> SlabOrder:
         """Sent by the next `serve`, so that all who ask in one turn are served as one."""
-        capacity = self.pool.capacity_of(size)
-        if capacity not in self._orders:
-            self._orders[capacity] = SlabOrder()
-            self._unsent.append(capacity)
-        self._orders[capacity].wanted += 1
-        return self._orders[capacity]
+        new = SlabOrder(size if form else self.pool.capacity_of(size), form)
+        order = self._orders.setdefault(new.key, new)
+        if order is new:
+            self._unsent.append(order)
+        order.wanted += 1
+        return order
 
     def serve(self, stuck: bool) -> None:
         """While the device is `stuck` behind a gate, a claim that fits may pass one that doesn't:
@@ -127,14 +131,14 @@ class Allocator:
         call_all(claim.callbacks)
         return True
 
-    def _send(self, capacity: int) -> None:
-        driver, pool, order = self._driver, self.pool, self._orders[capacity]
+    def _send(self, order: SlabOrder) -> None:
+        driver, pool, capacity, form = self._driver, self.pool, order.capacity, order.form
         backend, wanted, each = driver.backend, order.wanted, 1
-        if capacity <= backend.max_slab_block:
+        if form is None and capacity <= backend.max_slab_block:
             each = max(wanted, pool.blocks_of(capacity)[0], _FIRST_SLAB // capacity)
             largest = min(backend.slab_size, self.limit // _SLABS_IN_LIMIT)
             each = max(min(each, _BLOCKS_IN_SLAB, largest // capacity), 1)
-        coming = sum(size * other.wanted for size, other in self._orders.items())
+        coming = sum(other.capacity * other.wanted for other in self._orders.values())
         self.trim(self.limit - pool.in_use - coming - capacity * (each - 1))
 
         def allocate() -> None:
@@ -142,7 +146,11 @@ class Allocator:
             blocks, size = 0, each
             while blocks < wanted and not driver.stopping.is_set():
                 try:
-                    made.append(driver.allocate(capacity * size, self.host))
+                    made.append(
+                        driver.allocate_image(form)
+                        if form
+                        else driver.allocate(capacity * size, self.host)
+                    )
                     blocks += size
                 except Error as error:
                     is_full = isinstance(error, OutOfMemoryError)
@@ -155,9 +163,9 @@ class Allocator:
                     break
             for allocation in made:
                 with lock:
-                    pool.add_slab(allocation, capacity)
+                    pool.add_slab(allocation, capacity, order.key)
             with lock:
-                del self._orders[capacity]
+                del self._orders[order.key]
                 order.ended = True
                 call_all(order.callbacks)
                 if not self._claims:  # all have left, so nobody else would see to any excess

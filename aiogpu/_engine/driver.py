@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiogpu._backends.discovery import open_backend
+from aiogpu._backends.images import ImageForm
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import cores
 from aiogpu._building.builder import Builder
@@ -62,6 +63,12 @@ class Driver:
     def allocate(self, size: int, host: bool) -> Allocation:
         """Blocking."""
         allocation = self.backend.allocate(size, host)
+        self.own(allocation, self.backend.free)
+        return allocation
+
+    def allocate_image(self, form: ImageForm) -> Allocation:
+        """Blocking."""
+        allocation = self.backend.allocate_image(form)
         self.own(allocation, self.backend.free)
         return allocation
 

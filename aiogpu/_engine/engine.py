@@ -103,13 +103,14 @@ class Engine:
             if self.loss is not None:
                 self.loss.mark_seen(self.current.get().nearest_open(), self.core.seq)
 
-    def recorder(self) -> Recorder | None:
+    def recorder(self, for_work: bool = True) -> Recorder | None:
         stream: StreamState | None = self.current.get()
         while stream is not None and stream.redirects:
             if isinstance(stream, Recorder):
                 if stream.script is not None and stream.task is current_task():
                     return stream
-                stream.bypass()
+                if for_work:
+                    stream.bypass()
             stream = stream.parent
         return None
 
@@ -122,8 +123,8 @@ class Engine:
             return stream
         if self.recorder() is not None:
             raise Error(
-                f"{what} can't be recorded in a graph, which takes only launches, fills and "
-                "copies. Move it out of the `with gpu.record()` block"
+                f"{what} can't be recorded in a graph, which takes only launches, fills, "
+                "copies and allocations. Move it out of the `with gpu.record()` block"
             )
         return stream.nearest_open()
 

@@ -27,7 +27,7 @@ def fence_on(engine: Engine, view: View, stream: StreamState) -> Command:
         engine.pump.wake()
 
     with lock:
-        op = outline("fence", "fence", [(live(view)._memory, view._start, view._end, READ)])
+        op = outline("fence", "fence", live(view)._uses(READ))
         command = core.queue(op, stream, True, True)
         when_free(engine, command, end)
     return command

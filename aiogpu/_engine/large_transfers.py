@@ -41,7 +41,7 @@ class LargeTransfer:
         fresh: bool,
     ) -> None:
         """Needs the lock."""
-        uses = [(live(view)._memory, view._start, view._end, READ if down else OVERWRITE)]
+        uses = live(view)._uses(READ if down else OVERWRITE)
         op = outline("read", "download", uses) if down else outline("write", "upload", uses)
         self.command = engine.core.queue(op, stream, True, fresh)
         self._engine = engine

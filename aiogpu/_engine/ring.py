@@ -35,10 +35,15 @@ class Ring:
         return piece
 
     def copy(
-        self, source: tuple[Allocation, int], target: tuple[Allocation, int], size: int, alone: bool
+        self,
+        source: tuple[Allocation, int],
+        target: tuple[Allocation, int],
+        size: int,
+        alone: bool,
+        strided: tuple[object, ...] | None = None,
     ) -> None:
         """Blocking."""
-        self._check(self._driver.player.copy(*source, *target, size, alone))
+        self._check(self._driver.player.copy(*source, *target, size, alone, strided))
 
     def _check(self, status: int) -> None:
         backend = self._driver.backend

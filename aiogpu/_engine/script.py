@@ -3,36 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from aiogpu._arguments.geometry import Local
-from aiogpu._arguments.slots import Slot, take_leases
-from aiogpu._core import Op, View
+from aiogpu._arguments.slots import identity
+from aiogpu._core import Memory, Op, View
 from aiogpu._engine.calls import Call
+from aiogpu._engine.temporaries import Temporaries
+
+
+@dataclass
+class SlotUses:
+    forms: dict[object, Any] = field(default_factory=dict)  # a recorded value of each `form_of`
+    calls: list[Call] = field(default_factory=list)
+    samples: list[Call] = field(default_factory=list)  # those among them
 
 
 class Script:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[Call] = []  # of equal ones with slots, the first stands for the rest
         # The first of each set of calls that differ only in values. Whatever the slots are bound
         # to, the rest touch the same memory as it does, and take or refuse the same bindings.
         self.samples: dict[object, Call] = {}
-        self.slots: dict[str, dict[object, Any]] = {}  # a recorded value of each `form_of`
-        self.leases: set[object] = set()  # on its buffers, until the graph takes them over
+        self.slots: dict[str, SlotUses] = {}
+        self.temporaries = Temporaries()
+        self.scratch: set[Memory] = set()  # holds nothing from one replay to the next
+        self.is_checked = True  # every kernel was built when its call was recorded
+        self._unbuilt: list[Call] = []
+        self._distinct: dict[object, Call] = {}
         self._as_recorded: dict[Call, Op] = {}
 
     def add(self, call: Call, engine: object) -> None:
         # Bad arguments raise now, or while the kernel is building, another device's buffers.
-        self.resolve(call, {}) if call.ready() else call.guess(engine, {})
-        self.calls.append(call)
-        self.leases.update(take_leases(call.arguments))
-        self.samples.setdefault((call.site, *map(_key_of, call.arguments)), call)
-        for slot in call.arguments:
-            if type(slot) is Slot:
-                self.slots.setdefault(slot.name, {}).setdefault(form_of(slot.value), slot.value)
+        if call.ready():
+            op = self._as_recorded[call] = call.resolve({})
+        else:
+            op, self.is_checked = call.guess(engine, {}), False
+            self._unbuilt.append(call)
+        self.temporaries.note_use(call.views, op, len(self.calls))
+        first = (
+            self._distinct.setdefault((call.site, identity(call.arguments)), call)
+            if call.slots
+            else call
+        )
+        self.calls.append(first)
+        if first is not call:
+            self._as_recorded.pop(call, None)
+            return
+        sample = self.samples.setdefault((call.site, identity(call.arguments, False)), call)
+        for slot in call.slots:
+            uses = self.slots.setdefault(slot.name, SlotUses())
+            uses.forms.setdefault(form_of(slot.value), slot.value)
+            uses.calls.append(call)
+            uses.samples += [call] * (sample is call)
+
+    def finish(self) -> set[object]:
+        """Returns the leases on its buffers, for the graph to keep."""
+        leases, self.scratch = self.temporaries.finish()
+        self.temporaries, self._distinct = Temporaries(), {}
+        if self.scratch:  # some of their buffers have moved
+            self._as_recorded.clear()
+        return leases
+
+    def ready(self) -> bool:
+        while self._unbuilt and self._unbuilt[-1].ready():
+            self._unbuilt.pop()
+        return not self._unbuilt
 
     def resolve(self, call: Call, bindings: Mapping[str, Any]) -> Op:
-        if bindings and any(type(a) is Slot and a.name in bindings for a in call.arguments):
+        if bindings and any(slot.name in bindings for slot in call.slots):
             return call.resolve(bindings)
         if call not in self._as_recorded:
             self._as_recorded[call] = call.resolve({})
@@ -41,17 +80,4 @@ class Script:
 
 def form_of(value: Any) -> object:
     """What a slot's new value must share with the recorded one."""
-    return (value._shape, value._dtype) if isinstance(value, View) else None
-
-
-def place_of(view: View) -> object:
-    """Equal for views of the same bytes of one buffer, as the same type."""
-    return view._memory, view._start, view._end, view._dtype, view._readonly
-
-
-def _key_of(argument: Any) -> object:
-    if type(argument) is Slot:
-        return argument.name, _key_of(argument.value)
-    if isinstance(argument, View):
-        return place_of(argument)
-    return argument if type(argument) is Local else None  # their sizes are checked as a sum
+    return (value._shape, value._dtype, value._kind) if isinstance(value, View) else None

@@ -20,7 +20,7 @@ async def upload(
     engine: Engine, view: View, array: np.ndarray, stream: StreamState, fresh: bool
 ) -> None:
     """`fresh` is for a new buffer's contents, which nothing has a reason to wait for."""
-    core, size = engine.core, view._end - view._start
+    core, size = engine.core, view._nbytes
     if not size:
         return
     if array.base is not None and (pinned := _pinned(engine, array, view)) is not None:

@@ -1,13 +1,15 @@
 """A graph with one set of slot values, as one operation."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, cast
 
 from aiogpu._arguments.slots import take_leases
 from aiogpu._core import (
     COVERS,
     NEEDS,
+    WRITES,
     ByteSet,
     Command,
     Memory,
@@ -15,22 +17,29 @@ from aiogpu._core import (
     Planner,
     StreamState,
     outline,
+    replace_steps,
+    twin_of,
 )
 from aiogpu._engine.builds import Build
+from aiogpu._engine.calls import Call
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure
 from aiogpu._engine.script import Script
 from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError
 
+_CHANGED_AT_ONCE = 64  # calls; more than this are left to a chore
 
-def combine(ops: Sequence[Op]) -> Op:
+
+def combine(ops: Sequence[Op], scratch: set[Memory]) -> Op:
     """One operation that touches all that these do. It has no steps yet."""
     uses: defaultdict[tuple[Memory, int, int], int] = defaultdict(int)
     covered: defaultdict[Memory, ByteSet] = defaultdict(ByteSet)
     for op in ops:
         own = op.uses()
         for memory, start, end, flags in own:
-            if flags & NEEDS and memory in covered and covered[memory].covers(start, end):
+            if memory in scratch:  # nobody could mend it after a failure, and nobody need
+                start, end, flags = 0, memory.size, WRITES
+            elif flags & NEEDS and memory in covered and covered[memory].covers(start, end):
                 flags &= ~NEEDS  # the graph itself has overwritten it by then
             uses[memory, start, end] |= flags
         for memory, start, end, flags in own:
@@ -39,29 +48,16 @@ def combine(ops: Sequence[Op]) -> Op:
     return outline("graph", "graph", [(*place, flags) for place, flags in uses.items()])
 
 
-class Variant:
-    """Replays wait until it is planned, which is a chore. Needs the lock."""
+class Replayable:
+    """Replays wait until it has its steps, which may take a chore. Needs the lock."""
 
-    def __init__(
-        self, engine: Engine, script: Script, bindings: Mapping[str, Any], native: bool | None
-    ) -> None:
+    _op: Op
+
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._script = script
-        self._native = native
         self._waiting: list[Command] | None = []
         self._failure: Failure | None = None
         self.error: Error | None = None
-        samples = script.samples.values()
-        ops = [
-            script.resolve(call, bindings) if call.ready() else call.guess(engine, bindings)
-            for call in samples
-        ]
-        builds = {cast(Build, call.build) for call in samples if not call.ready()}
-        # While a kernel is building, what it touches is a guess, good for one replay.
-        self.exact = not builds
-        self._op = combine([*ops, *(build.guess_variables() for build in builds)])
-        take_leases(bindings.values())
-        self._await_builds(bindings)
 
     def queue(self, stream: StreamState) -> Command:
         command = self._engine.core.queue(self._op, stream, self._waiting is not None)
@@ -69,7 +65,79 @@ class Variant:
             self._waiting.append(command)
         return command
 
-    def _await_builds(self, bindings: Mapping[str, Any]) -> None:
+    def _prepare(self, steps: Iterator[None]) -> Iterator[None]:
+        try:
+            yield from steps
+        except DeviceLostError:
+            raise
+        except Error as error:
+            self.error = error
+        waiting, self._waiting = self._waiting or [], None
+        for command in waiting:
+            failure = self.error and (self._failure or Failure(self.error, command))
+            self._engine.core.resolve(command, None, failure)
+
+
+class Variant(Replayable):
+    """All the calls, ordered for the buffers that these bindings give them."""
+
+    def __init__(
+        self, engine: Engine, script: Script, bindings: Mapping[str, Any], native: bool | None
+    ) -> None:
+        super().__init__(engine)
+        self._script = script
+        self._bindings = bindings
+        self._native = native
+        self._with_slots: dict[Call, Op] = {}
+        self.revisions: dict[object, Replayable] = {}  # for the graph to keep
+        samples = script.samples.values()
+        ops = [self._op_of(c) if c.ready() else c.guess(engine, bindings) for c in samples]
+        builds = {cast(Build, call.build) for call in samples if not call.ready()}
+        # While a kernel is building, what it touches is a guess, good for one replay.
+        self.exact = not builds
+        self._op = combine([*ops, *(build.guess_variables() for build in builds)], script.scratch)
+        take_leases(bindings.values())
+        self._await_builds()
+
+    def revised(self, values: Mapping[str, Any]) -> Replayable | None:
+        """With other values or sizes, in the order that it has. None if that may not hold."""
+        script, is_planned = self._script, self._waiting is None
+        if self.error is not None or not (is_planned or script.is_checked):
+            return None
+        bindings, changes = {**self._bindings, **values}, {}
+        for call in {call for name in values for call in script.slots[name].samples}:
+            old, new = self._op_of(call), call.resolve(bindings)
+            is_nothing = new.kind == "launch" and not new.launches
+            if not is_nothing and (new.launches, new.uses()) != (old.launches, old.uses()):
+                return None
+            changes[old] = new
+        revision = Replayable(self._engine)
+        revision._op = twin_of(self._op)
+        calls = [script.slots[name].calls for name in values]
+        chore = revision._prepare(self._revise(revision._op, calls, bindings, changes))
+        if is_planned and sum(map(len, calls)) <= len(changes) + _CHANGED_AT_ONCE:
+            deque(chore, 0)
+        else:
+            self._engine.pump.start(chore)  # behind our own
+        return revision
+
+    def _revise(
+        self, twin: Op, calls: list[list[Call]], bindings: Mapping[str, Any], changes: dict[Op, Op]
+    ) -> Iterator[None]:
+        if self.error is not None:
+            raise self.error
+        for call in chain(*calls):
+            if (old := self._op_of(call)) not in changes:
+                changes[old] = call.resolve(bindings)
+                yield
+        replace_steps(twin, self._op, changes)
+
+    def _op_of(self, call: Call) -> Op:
+        """The same object each time, for a call with slots."""
+        op = self._with_slots.get(call) or self._script.resolve(call, self._bindings)
+        return self._with_slots.setdefault(call, op) if call.slots else op
+
+    def _await_builds(self) -> None:
         for call in self._script.samples.values():
             if call.ready():
                 continue
@@ -84,27 +152,17 @@ class Variant:
 
             def again(_: object, build: Build = build) -> None:
                 build.needed -= 1
-                self._await_builds(bindings)
+                self._await_builds()
 
             build.callbacks[again] = None
             return
-        self._engine.pump.start(self._plan(bindings))
+        self._engine.pump.start(self._prepare(self._plan()))
 
-    def _plan(self, bindings: Mapping[str, Any]) -> Iterator[None]:
-        engine, script, planner = self._engine, self._script, Planner()
-        backend = engine.backend
+    def _plan(self) -> Iterator[None]:
+        backend, planner = self._engine.backend, Planner()
         native = backend.prefers_native_graphs if self._native is None else self._native
-        try:
-            for call in script.calls if self.error is None else ():
-                planner.add(script.resolve(call, bindings))
-                yield
-            in_one = native and backend.replays_in_one
-            planner.finish(self._op, backend.player, native, bool(self._native), in_one)
-        except DeviceLostError:
-            raise
-        except Error as error:
-            self.error = error
-        waiting, self._waiting = self._waiting or [], None
-        for command in waiting:
-            failure = self.error and (self._failure or Failure(self.error, command))
-            engine.core.resolve(command, None, failure)
+        for call in self._script.calls if self.error is None else ():
+            planner.add(self._op_of(call), bool(call.slots))
+            yield
+        in_one = native and backend.replays_in_one
+        planner.finish(self._op, backend.player, native, bool(self._native), in_one)

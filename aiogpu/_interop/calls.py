@@ -11,8 +11,8 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from aiogpu._arguments.slots import refuse_slots, snapshot, take_leases
-from aiogpu._arguments.views import live_on
+from aiogpu._arguments.slots import refuse_slots, snapshot, take_leases, views_in
+from aiogpu._arguments.views import contiguous, live_on
 from aiogpu._core import READ, UPDATE, Handle, StreamState, View, clock, lock, outline
 from aiogpu._engine.failures import Failure
 from aiogpu._engine.threads import EagerThread
@@ -55,7 +55,7 @@ class ForeignCall:
 
         def note(value: Any) -> Any:
             if isinstance(value, View):
-                library.check(live_on(engine, value))
+                library.check(contiguous(live_on(engine, value), "a foreign call"))
                 views.append(value := snapshot(value))
             elif isinstance(value, Handle):
                 raise ArgumentError(f"{function.name} was given a task; `await` it for its result")
@@ -65,7 +65,7 @@ class ForeignCall:
 
         arguments = mapped((args, named), note)
         job = _Job(self, function, arguments, views)
-        uses = [(v._memory, v._start, v._end, READ if v._readonly else UPDATE) for v in views]
+        uses = [use for v in views_in(views) for use in v._uses(READ if v._readonly else UPDATE)]
         with lock:
             job.command = self.command = engine.core.queue(
                 outline(function.name, "foreign", uses), stream, True
@@ -138,7 +138,7 @@ class _Job:
             if type(taken := session.take(value)) is Unsent:
                 self._unsent.append(taken)
             elif isinstance(taken, View) and taken is not value and self._is_readonly(taken):
-                return taken._part(taken._start, taken._end, taken._dtype, taken._shape, True)
+                return taken._twin(True)
             return taken
 
         with session.current():

@@ -23,7 +23,7 @@ _FULL = {
 }
 _NEVER_FAILS = re.compile(
     "clRe(?:lease|tain)|clEnqueueUnmap|clGetExtensionFunction|vkCmd|vkDestroy|vkFree|vkUpdate"
-    "|vkGetDeviceQueue|vkGetBufferMemoryRequirements|cu.*(?:Destroy|Free|Release|Unload)"
+    "|vkGetDeviceQueue|vkGet.*MemoryRequirements|vkGetBufferDeviceAddress|cu.*(?:Destroy|Free|Release|Unload)"
 )
 _REPORTS_LOSS = re.compile(
     "cl|cu|vkCreateDevice|vkQueueSubmit|vkGetFenceStatus|vkWaitForFences|vkDeviceWaitIdle"
@@ -34,6 +34,7 @@ _FREES = re.compile("(?:clRelease|vkDestroy|vkFree(?=Memory))(.*)")
 _KINDS = {
     "SubBuffer": "Buffer",
     "MemObject": "Buffer",
+    "Image": "Buffer",
     "ProgramWithBinary": "Program",
     "ComputePipelines": "Pipeline",
 }

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.cuda import api, kernels, player
 from aiogpu._backends.cuda.context import Context, Memory
+from aiogpu._backends.images import ImageForm, ImageSupport
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import must_share_cores
 from aiogpu._core import Op, Player
-from aiogpu._errors import DeviceLostError, Error
+from aiogpu._errors import DeviceLostError, Error, UnsupportedError
 
 _GRAPH_BRANCHES = 8
 
 
 class CudaBackend:
+    images = ImageSupport()
     window = 2048
     batch_size = 256
     slab_size = 32 << 20
@@ -40,6 +42,9 @@ class CudaBackend:
     def allocate(self, size: int, host: bool) -> Memory:
         return self.context.allocate(size, host)
 
+    def allocate_image(self, form: ImageForm) -> Memory:
+        raise UnsupportedError("there are no images on CUDA")
+
     def free(self, allocation: Memory) -> None:
         self.context.free(allocation)
 
@@ -49,6 +54,10 @@ class CudaBackend:
         return kernels.load(self.context, part, self._most_shared)
 
     def refusal(self, status: int, op: Op | None) -> Error:
+        if status == player.NOT_IN_A_GRAPH_STATUS:
+            return UnsupportedError(
+                "a CUDA graph can't hold an indirect launch; leave `native` out"
+            )
         doing = "copying or filling a buffer"
         if op is not None and op.kind in ("launch", "graph"):
             doing = "replaying a graph" if op.kernel is None else f"launching {op.name}"

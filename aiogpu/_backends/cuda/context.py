@@ -93,5 +93,5 @@ class Context:
 
 class Memory(Allocation):
     def __init__(self, size: int, pointer: int, address: int = 0) -> None:
-        super().__init__(size, pointer, address)
+        super().__init__(size, pointer, address, pointer)
         self.pointer = pointer

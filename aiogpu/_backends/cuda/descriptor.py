@@ -40,6 +40,7 @@ CUDA = Descriptor(
     listed_by_default=False,
     rounds_up=True,
     picks_local=True,
+    has_offsets=False,
     has_trailing_local=True,
     list_devices=_list_devices,
     cure=_cure,

@@ -15,6 +15,15 @@ cdef struct Kernel:
     uint64_t* words
     void** pointers
 
+cdef struct Ticket:
+    Handle event
+    Handle* times  # while timing: an event before and after each entry
+    int count  # of those
+    # While the submission is paused:
+    Step* paused  # its entry's
+    int resume  # the entry of that, if it is a replay
+    bint counting  # `event` is that of reading the counts of groups
+
 cdef struct Nodes:
     Handle items[MOST_BRANCHES]
     int count
@@ -48,6 +57,8 @@ cdef class Encoder(Player):
     cdef int branches
     # Where calls go now: a graph if there is one, and else the stream.
     cdef Handle stream, graph
+    cdef Ticket* ticket
+    cdef uint32_t* counts  # that queue's part of the mailbox
     cdef Nodes before  # the last of each branch in the level before
     cdef Handle* tail  # the last node of the present branch, or NULL if it has none yet
 
@@ -57,39 +68,81 @@ cdef class Encoder(Player):
 
     cdef int play_step(self, Step* step) noexcept nogil:
         cdef Access* first = step.accesses
-        if step.kind == STEP_LAUNCH:
+        if is_launch(step):
             return self.launch(step)
         if step.kind == STEP_REPLAY:
             return self.replay(<Series*>step.code)
         if step.kind == STEP_FILL:
-            return self.fill(on_device(first), size_of(first), step.data, step.data_size)
+            return self.fill(side_of(first), size_of(first), step.data, step.data_size)
         if step.kind == STEP_WRITE:
             return self.cu.cuMemcpyHtoDAsync(
-                on_device(first), step.data, step.data_size, self.stream
+                on_device(side_of(first)), step.data, step.data_size, self.stream
             )
-        if step.kind != STEP_COPY:
-            return 0
-        if first.place.storage.address:
-            return self.cu.cuMemcpyHtoDAsync(
-                on_device(first + 1), on_host(first), size_of(first), self.stream
-            )
-        if first[1].place.storage.address:
-            return self.cu.cuMemcpyDtoHAsync(
-                on_host(first + 1), on_device(first), size_of(first), self.stream
-            )
-        return self.copy_range(on_device(first), on_device(first + 1), size_of(first))
+        if step.kind == STEP_COPY:
+            return self.copy_bytes(side_of(first), side_of(first + 1), size_of(first))
+        if step.kind == STEP_STRIDED_COPY or step.kind == STEP_STRIDED_FILL:
+            return play_strided(self, step)
+        return 0
+
+    cdef int copy_bytes(self, Side source, Side target, int64_t size) noexcept nogil:
+        if source.storage.address:
+            return self.cu.cuMemcpyHtoDAsync(on_device(target), on_host(source), size, self.stream)
+        if target.storage.address:
+            return self.cu.cuMemcpyDtoHAsync(on_host(target), on_device(source), size, self.stream)
+        return self.copy_range(on_device(source), on_device(target), size)
+
+    cdef int copy_box(self, Box* box) noexcept nogil:
+        cdef CopyNode node
+        cdef CopySide* side
+        cdef int index
+        if box.rows.length == box.slices.length == 1:
+            return self.copy_bytes(box.sides[0], box.sides[1], box.width)
+        memset(&node, 0, sizeof(node))
+        node.extent[0], node.extent[1] = box.width, box.rows.length
+        node.extent[2] = box.slices.length
+        for index in range(2):
+            side = &node.target if index else &node.source
+            side.pitch, side.height = box.rows.strides[index], box.rows.length
+            if box.slices.length > 1:
+                side.height = box.slices.strides[index] // side.pitch
+            if box.sides[index].storage.address:
+                side.memory_type, side.host = MEMORY_TYPE_HOST, on_host(box.sides[index])
+            else:
+                side.memory_type, side.device = MEMORY_TYPE_DEVICE, on_device(box.sides[index])
+        return self.add_copy(&node) if self.graph else self.cu.cuMemcpy3DAsync(&node, self.stream)
+
+    cdef int read_counts(self, Step* step) noexcept nogil:
+        """CUDA has no indirect launch. So it is PAUSED until the counts are in the mailbox."""
+        cdef uint64_t counts = on_device(side_of(&step.accesses[step.items[0]]))
+        cdef Ticket* ticket = self.ticket
+        cdef int status
+        if ticket.counting:
+            status = self.cu.cuEventQuery(ticket.event)
+        else:
+            status = self.cu.cuMemcpyDtoHAsync(self.counts, counts, 12, self.stream)
+            if status:
+                return status
+            status = self.cu.cuEventRecord(ticket.event, self.stream) or NOT_READY
+        if status and status != NOT_READY:
+            self.lose(-status)
+        ticket.counting = status != 0
+        return PAUSED if status else 0
 
     cdef int launch(self, Step* step) noexcept nogil:
         cdef Kernel* kernel = <Kernel*>step.code
         cdef Access* access = step.accesses + 1  # after the dynamic shared memory
         cdef KernelNode node
         cdef Handle made = NULL
-        cdef int index, at = 0
+        cdef int index, status, at = 0
+        if step.kind == STEP_LAUNCH_INDIRECT:
+            status = NOT_IN_A_GRAPH if self.graph else self.read_counts(step)
+            if status or not (self.counts[0] and self.counts[1] and self.counts[2]):
+                return status
         for index in range(kernel.count):
             if kernel.parameters[index].offset >= 0:
                 kernel.pointers[at] = step.data + kernel.parameters[index].offset
             else:
-                kernel.words[at] = on_device(access) if access.place else 0
+                kernel.words[at] = on_device(side_of(access)) if access.place else 0
                 kernel.pointers[at] = &kernel.words[at]
                 if kernel.parameters[index].sized:
                     at += 1
@@ -103,6 +156,8 @@ cdef class Encoder(Player):
         for index in range(3):
             node.block[index] = step.local[index]
             node.grid[index] = <uint32_t>((step.items[index] - 1) // step.local[index] + 1)
+            if step.kind == STEP_LAUNCH_INDIRECT:
+                node.grid[index] = self.counts[index]
         if not self.graph:
             return self.cu.cuLaunchKernel(
                 node.function, node.grid[0], node.grid[1], node.grid[2], node.block[0],
@@ -114,15 +169,18 @@ cdef class Encoder(Player):
 
     cdef int copy_range(self, uint64_t source, uint64_t target, size_t size) noexcept nogil:
         cdef CopyNode node
-        cdef Handle made = NULL
         if not self.graph:
             return self.cu.cuMemcpyDtoDAsync(target, source, size, self.stream)
         memset(&node, 0, sizeof(node))
         node.source.memory_type = node.target.memory_type = MEMORY_TYPE_DEVICE
         node.source.device, node.target.device = source, target
         node.extent[0], node.extent[1], node.extent[2] = size, 1, 1
+        return self.add_copy(&node)
+
+    cdef int add_copy(self, CopyNode* node) noexcept nogil:
+        cdef Handle made = NULL
         return self.added(&made, self.cu.cuGraphAddMemcpyNode(
-            &made, self.graph, self.needs(), self.need_count(), &node, self.context
+            &made, self.graph, self.needs(), self.need_count(), node, self.context
         ))
 
     cdef int set_range(
@@ -141,10 +199,9 @@ cdef class Encoder(Player):
             return self.cu.cuMemsetD16Async(target, <uint16_t>node.value, node.width, self.stream)
         return self.cu.cuMemsetD8Async(target, <uint8_t>node.value, node.width, self.stream)
 
-    cdef int fill(
-        self, uint64_t target, int64_t total, char* pattern, int64_t length
-    ) noexcept nogil:
+    cdef int fill(self, Side side, int64_t total, char* pattern, int64_t length) noexcept nogil:
         """CUDA fills with an aligned pattern of up to 4 bytes. Others are laid once and doubled."""
+        cdef uint64_t target = on_device(side)
         cdef int64_t done = 0, size
         cdef int status = 0
         if 4 % length == 0 and target % length == 0:
@@ -162,14 +219,18 @@ cdef class Encoder(Player):
         return status
 
     cdef int replay(self, Series* series) noexcept nogil:
-        cdef int index, status = 0
+        cdef Ticket* ticket = self.ticket
+        cdef int status = 0
         # Making a graph costs several replays, and most sets of slot values come only once.
-        if series.native and (series.played or series.insists):
+        if series.native and (series.played or series.insists) and not ticket.counting:
             status = 0 if series.recorded else self.record(series)
-            return status or self.cu.cuGraphLaunch(series.recorded, self.stream)
+            if status != NOT_IN_A_GRAPH or series.insists:
+                return status or self.cu.cuGraphLaunch(series.recorded, self.stream)
+            series.native, status = False, 0
         series.played = True
-        for index in range(series.count):
-            status = status or self.play_step(series.entries[index].step)
+        while ticket.resume < series.count and not status:
+            status = self.play_step(series.entries[ticket.resume].step)
+            ticket.resume += not status
         return status
 
     cdef int record(self, Series* series) noexcept nogil:
@@ -207,9 +268,9 @@ cdef class Encoder(Player):
         return status
 
 
-cdef inline uint64_t on_device(Access* access) noexcept nogil:
-    return access.place.storage.handle + offset_of(access)
+cdef inline uint64_t on_device(Side side) noexcept nogil:
+    return side.storage.handle + side.offset
 
 
-cdef inline char* on_host(Access* access) noexcept nogil:
-    return access.place.storage.address + offset_of(access)
+cdef inline char* on_host(Side side) noexcept nogil:
+    return side.storage.address + side.offset

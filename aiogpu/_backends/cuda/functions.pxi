@@ -7,7 +7,9 @@ cdef enum:
     EVENT_BLOCKING_SYNC = 1
     EVENT_DISABLE_TIMING = 2
     CAPTURE_MODE_RELAXED = 2
+    MEMORY_TYPE_HOST = 1
     MEMORY_TYPE_DEVICE = 2
+    NOT_IN_A_GRAPH = 900  # its status for what a capture can't take
 
 ctypedef void* Handle
 ctypedef int (*Unary)(Handle) noexcept nogil
@@ -62,6 +64,7 @@ cdef struct Functions:
     int (*cuMemcpyHtoDAsync)(uint64_t, void*, size_t, Handle) noexcept nogil
     int (*cuMemcpyDtoHAsync)(void*, uint64_t, size_t, Handle) noexcept nogil
     int (*cuMemcpyDtoDAsync)(uint64_t, uint64_t, size_t, Handle) noexcept nogil
+    int (*cuMemcpy3DAsync)(CopyNode*, Handle) noexcept nogil
     int (*cuMemsetD8Async)(uint64_t, uint8_t, size_t, Handle) noexcept nogil
     int (*cuMemsetD16Async)(uint64_t, uint16_t, size_t, Handle) noexcept nogil
     int (*cuMemsetD32Async)(uint64_t, uint32_t, size_t, Handle) noexcept nogil
@@ -93,6 +96,7 @@ cdef load_functions(Functions* cu, look_up):
     load(&cu.cuMemcpyHtoDAsync, look_up("cuMemcpyHtoDAsync", 4))
     load(&cu.cuMemcpyDtoHAsync, look_up("cuMemcpyDtoHAsync", 4))
     load(&cu.cuMemcpyDtoDAsync, look_up("cuMemcpyDtoDAsync", 4))
+    load(&cu.cuMemcpy3DAsync, look_up("cuMemcpy3DAsync", 2))
     load(&cu.cuMemsetD8Async, look_up("cuMemsetD8Async", 4))
     load(&cu.cuMemsetD16Async, look_up("cuMemsetD16Async", 4))
     load(&cu.cuMemsetD32Async, look_up("cuMemsetD32Async", 4))

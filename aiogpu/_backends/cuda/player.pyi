@@ -5,6 +5,8 @@ from typing_extensions import disjoint_base
 
 from aiogpu._core.player import Code, Player
 
+NOT_IN_A_GRAPH_STATUS: int
+
 @disjoint_base
 class CudaCode(Code):
     def __new__(cls, function: int, parameters: list[tuple[int, bool]]) -> Self:

@@ -11,23 +11,30 @@ from libc.string cimport memcpy, memset
 from aiogpu._core.player cimport (
     ALL_QUEUES,
     EMPTY,
+    PAUSED,
     STEP_COPY,
     STEP_FILL,
-    STEP_LAUNCH,
+    STEP_LAUNCH_INDIRECT,
     STEP_REPLAY,
+    STEP_STRIDED_COPY,
+    STEP_STRIDED_FILL,
     STEP_WRITE,
     WORK_QUEUES,
     Access,
+    Box,
     Code,
     Player,
     Series,
+    Side,
     Step,
     Submission,
     clock_seconds,
+    is_launch,
     load,
-    offset_of,
+    play_strided,
     shared_get,
     shared_swap,
+    side_of,
     size_of,
     spin_once,
 )
@@ -41,10 +48,7 @@ cdef enum:
 
 cdef double SPIN_SECONDS = 200e-6  # of a thread that waits for another library's stream
 
-cdef struct Ticket:
-    Handle event
-    Handle* times  # while timing: an event before and after each entry
-    int count  # of those
+NOT_IN_A_GRAPH_STATUS = -NOT_IN_A_GRAPH
 
 
 cdef class CudaPlayer(Encoder):
@@ -66,6 +70,7 @@ cdef class CudaPlayer(Encoder):
         self.context, self.lowest = <Handle>context, lowest
         self.levels = max(1, min(lowest - highest + 1, LEVELS))
         self.branches = max(1, min(branches, MOST_BRANCHES))
+        self.nests_pitches = self.boxes_within_one = self.boxes_on_any_queue = True
 
     @property
     def stream_handles(self):
@@ -136,20 +141,24 @@ cdef class CudaPlayer(Encoder):
             return 0
         submission.refused = submission.count - submission.played
         status = self.begin(submission)
-        if status and not submission.played:
+        if status and not (submission.played or submission.paused):
             self.recycle(submission)
             submission.ticket = NULL
             return -status
-        ticket = <Ticket*>submission.ticket
+        ticket = self.ticket = <Ticket*>submission.ticket
+        self.counts = self.mailbox + 4 * submission.queue
         # The stream is in order, so levels need no barriers.
         while not status and submission.played <= last:
             step = submission.entries[submission.played].step
             if step:
+                if step != ticket.paused:  # which may have failed meanwhile
+                    ticket.counting = ticket.resume = 0
                 times = ticket.times + 2 * submission.played if ticket.times else NULL
                 status = self.play_timed(step, times) if times else self.play_step(step)
+                ticket.paused = step if status == PAUSED else NULL
                 if status:
                     submission.refused = 1
-                    return -status
+                    return PAUSED if status == PAUSED else -status
             submission.played += 1
         status = status or self.cu.cuEventRecord(ticket.event, self.stream)
         if status:
@@ -220,6 +229,7 @@ cdef class CudaPlayer(Encoder):
         if self.spare_count:
             self.spare_count -= 1
             ticket = self.spare[self.spare_count]
+            ticket.paused = NULL
         else:
             ticket = <Ticket*>calloc(1, sizeof(Ticket))
             if not ticket:
@@ -236,12 +246,12 @@ cdef class CudaPlayer(Encoder):
         return status
 
     cdef int play_timed(self, Step* step, Handle* events) noexcept nogil:
-        cdef int status = (
+        cdef int status = 0 if self.ticket.counting else (
             self.cu.cuEventCreate(&events[0], 0)
             or self.cu.cuEventCreate(&events[1], 0)
             or self.cu.cuEventRecord(events[0], self.stream)
-            or self.play_step(step)
         )
+        status = status or self.play_step(step)
         if not status:  # if this fails, the step merely has no time
             self.cu.cuEventRecord(events[1], self.stream)
         return status

@@ -18,6 +18,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clCreateContext": (_P, _P, _U, _P, _P, _P, _P),
     "clCreateCommandQueue": (_P, _P, _P, _B, _P),
     "clCreateBuffer": (_P, _P, _B, _Z, _P, _P),
+    "clCreateImage": (_P, _P, _B, _P, _P, _P, _P),
+    "clGetSupportedImageFormats": (c_int32, _P, _B, _U, _U, _P, _P),
     "clCreateProgramWithSource": (_P, _P, _U, _P, _P, _P),
     "clCreateProgramWithBinary": (_P, _P, _U, _P, _P, _P, _P, _P),
     "clLinkProgram": (_P, _P, _U, _P, c_char_p, _U, _P, _P, _P, _P),

@@ -5,8 +5,9 @@ from ctypes import c_void_p
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
+from aiogpu._backends.images import FORMATS, ImageForm
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.opencl import api, command_buffers, from_source, kernels, player
+from aiogpu._backends.opencl import api, command_buffers, from_source, images, kernels, player
 from aiogpu._backends.opencl.context import Context, MemoryObject
 from aiogpu._backends.seam import must_share_cores
 from aiogpu._core import Allocation, Op, Player
@@ -29,6 +30,9 @@ class OpenCLBackend:
         try:
             # A command buffer can't hold the write that stands in for a fill.
             version = None if quirks.fills_fail else command_buffers.version_of(context)
+            self.images = images.support_of(
+                context.api, context.handle, context.largest_images, info.limits.alignment
+            )
         except Error:
             context.close()
             raise
@@ -39,6 +43,7 @@ class OpenCLBackend:
             context.max_pattern,
             quirks,
             version,
+            [(*images.codes_of(format), format.size) for format in FORMATS.values()],
             must_share_cores(info),
         )
         self.player: Player = self._player
@@ -47,6 +52,9 @@ class OpenCLBackend:
 
     def allocate(self, size: int, host: bool) -> MemoryObject:
         return self.context.allocate(size, host)
+
+    def allocate_image(self, form: ImageForm) -> MemoryObject:
+        return self.context.allocate_image(form)
 
     def free(self, allocation: MemoryObject) -> None:
         self.release_sub_buffers(allocation)
@@ -69,8 +77,9 @@ class OpenCLBackend:
     def refusal(self, status: int, op: Op | None) -> Error:
         if status == player.NO_COMMAND_BUFFER_STATUS:
             return UnsupportedError(
-                "the driver's command buffers don't take one of this graph's kernels, perhaps "
-                "because it calls printf; leave `native` out"
+                "the driver's command buffers don't take all of this graph, which may have a "
+                "kernel that calls printf, an indirect launch, or a copy or fill of an image or a "
+                "strided view; leave `native` out"
             )
         if op is None or op.kernel is None:
             is_graph = op is not None and op.kind == "graph"

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from aiogpu._backends.artifacts import Target
-from aiogpu._backends.opencl import api
+from aiogpu._backends.images import ImageForm
+from aiogpu._backends.opencl import api, images
 from aiogpu._backends.opencl.api import Functions, check, create
 from aiogpu._backends.opencl.devices import find
 from aiogpu._backends.opencl.quirks import quirks_of
@@ -68,6 +69,7 @@ class Context:
         # A fill's pattern is at most the device's widest vector, which has 16 elements.
         self.max_pattern = 128 if target.features & {"int64", "float64"} else 64
         self.max_constant_size: int = device.max_constant_buffer_size
+        self.largest_images = images.largest_of(device)
         self.garbage = Garbage()
         self.objects = Handles()
         if joined is None:
@@ -90,9 +92,22 @@ class Context:
         return Owned(self.garbage, self.objects, release, handle)
 
     def allocate(self, size: int, host: bool) -> MemoryObject:
-        doing, cl, queue = f"allocating {size:,} bytes", self.api, self._queue
+        doing, cl = f"allocating {size:,} bytes", self.api
         flags = api.MEM_READ_WRITE | (api.MEM_ALLOC_HOST_PTR if host else 0)
-        handle, address = create(cl.clCreateBuffer, doing, self.handle, flags, size, None), 0
+        handle = create(cl.clCreateBuffer, doing, self.handle, flags, size, None)
+        return self._settle(handle, size, host, doing)
+
+    def allocate_image(self, form: ImageForm) -> MemoryObject:
+        doing, described = f"allocating an image of {form.nbytes:,} bytes", images.describe(form)
+        handle = create(
+            self.api.clCreateImage, doing, self.handle, api.MEM_READ_WRITE, *described, None
+        )
+        image = self._settle(handle, form.nbytes, False, doing)
+        image.hold_image(form, True, (0, 0, 0))
+        return image
+
+    def _settle(self, handle: c_void_p, size: int, host: bool, doing: str) -> MemoryObject:
+        cl, queue, address = self.api, self._queue, 0
         try:
             if host:
                 mapping = (queue, handle, True, api.MAP_READ_WRITE, 0, size, 0, None, None)

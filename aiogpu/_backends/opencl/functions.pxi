@@ -1,6 +1,11 @@
 # The OpenCL functions that the player calls. They are declared here, so no SDK is needed to build.
 
 cdef enum:
+    OUT_OF_HOST_MEMORY = -6
+    INVALID_OPERATION = -59
+    MEM_READ_WRITE = 1
+    IMAGE1D_BUFFER = 0x10F6
+    FILTER_NEAREST = 0x1140  # and linear is next
     QUEUE_PROFILING_ENABLE = 2
     BUFFER_CREATE_TYPE_REGION = 0x1220
     EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
@@ -24,7 +29,26 @@ ctypedef int (*NewFillCommand)(
     void*
 ) noexcept nogil
 
+cdef struct ImageDescription:
+    uint32_t type
+    size_t sizes[6]  # the width comes first
+    uint32_t unused[2]
+    Handle buffer
+
+ctypedef int (*HostBox)(
+    Handle, Handle, uint32_t, size_t*, size_t*, size_t*, size_t, size_t, size_t, size_t, void*,
+    uint32_t, Handle*, Handle*
+) noexcept nogil
+ctypedef int (*HostRegion)(
+    Handle, Handle, uint32_t, size_t*, size_t*, size_t, size_t, void*, uint32_t, Handle*, Handle*
+) noexcept nogil
+
 cdef struct Functions:
+    Handle (*clCreateBuffer)(Handle, uint64_t, size_t, void*, int*) noexcept nogil
+    Handle (*clCreateImage)(
+        Handle, uint64_t, uint32_t*, ImageDescription*, void*, int*
+    ) noexcept nogil
+    Handle (*clCreateSampler)(Handle, uint32_t, uint32_t, uint32_t, int*) noexcept nogil
     Handle (*clCreateCommandQueue)(Handle, Handle, uint64_t, int*) noexcept nogil
     Handle (*clCreateSubBuffer)(Handle, uint64_t, uint32_t, size_t*, int*) noexcept nogil
     Handle (*clCreateKernel)(Handle, char*, int*) noexcept nogil
@@ -44,6 +68,26 @@ cdef struct Functions:
     int (*clEnqueueFillBuffer)(
         Handle, Handle, void*, size_t, size_t, size_t, uint32_t, Handle*, Handle*
     ) noexcept nogil
+    HostBox clEnqueueReadBufferRect
+    HostBox clEnqueueWriteBufferRect
+    int (*clEnqueueCopyBufferRect)(
+        Handle, Handle, Handle, size_t*, size_t*, size_t*, size_t, size_t, size_t, size_t, uint32_t,
+        Handle*, Handle*
+    ) noexcept nogil
+    HostRegion clEnqueueReadImage
+    HostRegion clEnqueueWriteImage
+    int (*clEnqueueCopyImage)(
+        Handle, Handle, Handle, size_t*, size_t*, size_t*, uint32_t, Handle*, Handle*
+    ) noexcept nogil
+    int (*clEnqueueCopyImageToBuffer)(
+        Handle, Handle, Handle, size_t*, size_t*, size_t, uint32_t, Handle*, Handle*
+    ) noexcept nogil
+    int (*clEnqueueCopyBufferToImage)(
+        Handle, Handle, Handle, size_t, size_t*, size_t*, uint32_t, Handle*, Handle*
+    ) noexcept nogil
+    int (*clEnqueueFillImage)(
+        Handle, Handle, void*, size_t*, size_t*, uint32_t, Handle*, Handle*
+    ) noexcept nogil
     int (*clEnqueueMarkerWithWaitList)(Handle, uint32_t, Handle*, Handle*) noexcept nogil
     int (*clFlush)(Handle) noexcept nogil
     int (*clGetEventInfo)(Handle, uint32_t, size_t, void*, size_t*) noexcept nogil
@@ -52,6 +96,7 @@ cdef struct Functions:
     Release clReleaseEvent
     Release clReleaseKernel
     Release clReleaseMemObject
+    Release clReleaseSampler
     Handle (*clCreateCommandBufferKHR)(uint32_t, Handle*, void*, int*) noexcept nogil
     int (*clCommandNDRangeKernelKHR)(
         Handle, Handle, void*, Handle, uint32_t, size_t*, size_t*, size_t*, uint32_t, uint32_t*,
@@ -85,6 +130,19 @@ cdef load_functions(Functions* cl, look_up, bint command_buffers):
     load(&cl.clReleaseEvent, look_up("clReleaseEvent", 1))
     load(&cl.clReleaseKernel, look_up("clReleaseKernel", 1))
     load(&cl.clReleaseMemObject, look_up("clReleaseMemObject", 1))
+    load(&cl.clCreateBuffer, look_up("clCreateBuffer", 5))
+    load(&cl.clCreateImage, look_up("clCreateImage", 6))
+    load(&cl.clCreateSampler, look_up("clCreateSampler", 5))
+    load(&cl.clReleaseSampler, look_up("clReleaseSampler", 1))
+    load(&cl.clEnqueueReadBufferRect, look_up("clEnqueueReadBufferRect", 14))
+    load(&cl.clEnqueueWriteBufferRect, look_up("clEnqueueWriteBufferRect", 14))
+    load(&cl.clEnqueueCopyBufferRect, look_up("clEnqueueCopyBufferRect", 13))
+    load(&cl.clEnqueueReadImage, look_up("clEnqueueReadImage", 11))
+    load(&cl.clEnqueueWriteImage, look_up("clEnqueueWriteImage", 11))
+    load(&cl.clEnqueueCopyImage, look_up("clEnqueueCopyImage", 9))
+    load(&cl.clEnqueueCopyImageToBuffer, look_up("clEnqueueCopyImageToBuffer", 9))
+    load(&cl.clEnqueueCopyBufferToImage, look_up("clEnqueueCopyBufferToImage", 9))
+    load(&cl.clEnqueueFillImage, look_up("clEnqueueFillImage", 8))
     if not command_buffers:
         return
     load(&cl.clCreateCommandBufferKHR, look_up("clCreateCommandBufferKHR", 4))

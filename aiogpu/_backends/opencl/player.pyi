@@ -16,7 +16,13 @@ class OpenCLCode(Code):
         """Each parameter is a value's offset and size, or None."""
 
 @disjoint_base
-class OpenCLPlayer(Player):
+class Copier(Player): ...
+
+@disjoint_base
+class Launcher(Copier): ...
+
+@disjoint_base
+class OpenCLPlayer(Launcher):
     def __init__(
         self,
         look_up: Callable[[str, int], int],
@@ -25,6 +31,7 @@ class OpenCLPlayer(Player):
         max_pattern: int,
         quirks: Quirks,
         extension: tuple[int, int, int] | None,
+        formats: list[tuple[int, int, int]],
         polite: bool,
     ) -> None:
         """`extension` is the version of `cl_khr_command_buffer`, if it is to be used."""

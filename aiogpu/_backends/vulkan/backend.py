@@ -1,16 +1,17 @@
 """An open Vulkan device: sets its player up, and words what the driver refuses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
+from aiogpu._backends.images import ImageForm
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.seam import must_share_cores
-from aiogpu._backends.vulkan import pipelines, player
+from aiogpu._backends.vulkan import box, images, pipelines, player
 from aiogpu._backends.vulkan.api import classify, number, vk
-from aiogpu._backends.vulkan.context import BoundBuffer, Context
-from aiogpu._core import Op, Player
-from aiogpu._errors import DeviceLostError, Error
+from aiogpu._backends.vulkan.context import Bound, Context
+from aiogpu._core import STOPPED_STATUS, Op, Player
+from aiogpu._errors import ClosedError, DeviceLostError, Error
 
 
 class VulkanBackend:
@@ -26,7 +27,9 @@ class VulkanBackend:
         self.context = context = Context(info._target)
         self.garbage = context.garbage
         self._pools: list[Any] = []
-        self._scratch = _Scratch(context)
+        self._unsettled: list[Bound] = []
+        self.images = images.support_of(context.physical)
+        self._supplies = _Supplies(context)
         (main, _), *_, (side, _) = context.queues
         *work, upload, download = [handle for _, handle in context.queues]
         flags = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
@@ -46,18 +49,33 @@ class VulkanBackend:
                 context.max_push_descriptors > 0,
                 context.physical.families[main].timestampValidBits,
                 context.physical.limits.timestampPeriod * 1e-9,
-                self._scratch.allocate,
+                self._supplies.allocate,
+                self._supplies.load_box_copy,
+                images.NUMBERS,
+                info.kind == "cpu",
                 must_share_cores(info),
             )
         except Error:
             self.close()
             raise
 
-    def allocate(self, size: int, host: bool) -> BoundBuffer:
+    def allocate(self, size: int, host: bool) -> Bound:
         return self.context.allocate(size, host)
 
-    def free(self, allocation: BoundBuffer) -> None:
-        self.context.free(allocation)
+    def allocate_image(self, form: ImageForm) -> Bound:
+        image = images.allocate(self.context, form)
+        if not (status := self.player.prepare(image)):
+            return image
+        if status == STOPPED_STATUS or self.player.lost_status:
+            self._unsettled.append(image)  # the device may still be at work on it
+        else:
+            self.free(image)
+        if status == STOPPED_STATUS:
+            raise ClosedError("the device was closed while this image was being made")
+        raise self.loss(status) if self.player.lost_status else classify(status, "making an image")
+
+    def free(self, allocation: Bound) -> None:
+        self.context.free(allocation.made)
 
     def load(self, part: Part) -> Mapping[str, pipelines.Pipeline]:
         return pipelines.load(self.context, part, keep_cache=False)[0]
@@ -84,23 +102,32 @@ class VulkanBackend:
     def close(self) -> None:
         for pool in self._pools:
             self.context.destroy("CommandPool", pool)
-        for allocation in self._scratch.made:
-            self.context.free(allocation)
+        for allocation in self._supplies.made + self._unsettled:
+            self.free(allocation)
         self.context.close()
 
 
-class _Scratch:
-    """Host memory that the player asks for, and keeps until the device closes."""
+class _Supplies:
+    """What the player asks for, and keeps until the device closes."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.made: list[BoundBuffer] = []
+        self.made: list[Bound] = []
+        self._kernels: list[pipelines.Pipeline] = []
 
-    def allocate(self, size: int) -> BoundBuffer | int:
-        try:
-            self.made.append(self._context.allocate(size, host=True))
-        except DeviceLostError:
-            return int(vk.VK_ERROR_DEVICE_LOST)
-        except Error:
-            return int(vk.VK_ERROR_OUT_OF_HOST_MEMORY)
-        return self.made[-1]
+    def allocate(self, size: int) -> Bound | int:
+        return _keep(self.made, lambda: self._context.allocate(size, host=True)) or self.made[-1]
+
+    def load_box_copy(self) -> object:
+        return _keep(self._kernels, lambda: box.load(self._context)) or self._kernels[-1].code
+
+
+def _keep(kept: list[Any], make: Callable[[], object]) -> int:
+    """Returns a result code."""
+    try:
+        kept.append(make())
+    except DeviceLostError:
+        return int(vk.VK_ERROR_DEVICE_LOST)
+    except (Error, OSError):
+        return int(vk.VK_ERROR_OUT_OF_HOST_MEMORY)
+    return 0

@@ -23,6 +23,9 @@ from aiogpu._errors import OutOfMemoryError
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
@@ -31,14 +34,15 @@ _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT  # or else reading it crawls
 
+Made = list[tuple[str, Any]]  # a buffer or an image, its memory, then any views: kinds and handles
 
-class BoundBuffer(Allocation):
-    """One buffer that spans one allocation of memory."""
 
-    def __init__(self, size: int, buffer: Any, memory: Any, address: int) -> None:
-        super().__init__(size, number(buffer), address)
-        self.buffer = buffer
-        self.memory = memory
+class Bound(Allocation):
+    """One buffer or image that spans one allocation of memory."""
+
+    def __init__(self, size: int, made: Made, address: int = 0, device_address: int = 0) -> None:
+        super().__init__(size, number(made[0][1]), address, device_address)
+        self.made = made
 
 
 def choose_queues(families: Any) -> list[tuple[int, int]]:
@@ -102,35 +106,50 @@ class Context:
     def destroy(self, kind: str, handle: Any) -> None:
         getattr(self.api, f"vkDestroy{kind}")(self.device, handle, NULL)
 
-    def allocate(self, size: int, host: bool) -> BoundBuffer:
+    def create_shared(self, kind: str, **fields: Any) -> Any:
+        """A buffer or an image that all the queues may use."""
         shared = len(self.families) > 1
         families = ffi.new("uint32_t[]", self.families)
-        buffer = self.create(
-            "Buffer",
-            "BUFFER",
-            size=size,
-            usage=_USAGE,
+        return self.create(
+            kind,
+            kind.upper(),
             sharingMode=vk.VK_SHARING_MODE_CONCURRENT if shared else vk.VK_SHARING_MODE_EXCLUSIVE,
             queueFamilyIndexCount=len(families) if shared else 0,
             pQueueFamilyIndices=families,
+            **fields,
         )
-        doing, api, memory = f"allocating {size:,} bytes", self.api, NULL
-        needs, address = ffi.new("VkMemoryRequirements *"), ffi.new("void **")
-        try:
-            api.vkGetBufferMemoryRequirements(self.device, buffer, needs)
-            memory = self._allocate_memory(needs, host, doing)
-            check(api.vkBindBufferMemory(self.device, buffer, memory, 0), doing)
-            if host:
-                check(api.vkMapMemory(self.device, memory, 0, needs.size, 0, address), doing)
-        except BaseException:
-            self.free(BoundBuffer(size, buffer, memory, 0))
-            raise
-        return BoundBuffer(size, buffer, memory, number(address[0]))
 
-    def free(self, allocation: BoundBuffer) -> None:
-        self.destroy("Buffer", allocation.buffer)
-        if allocation.memory != NULL:
-            self.api.vkFreeMemory(self.device, allocation.memory, NULL)
+    def allocate(self, size: int, host: bool) -> Bound:
+        has_address = not host and "device_addresses" in self.physical.features.names
+        usage = _USAGE | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * has_address
+        buffer = self.create_shared("Buffer", size=size, usage=usage)
+        made: Made = [("Buffer", buffer)]
+        doing, address = f"allocating {size:,} bytes", ffi.new("void **")
+        try:
+            memory = self.give_memory(made, doing, host, has_address)
+            if host:
+                check(self.api.vkMapMemory(self.device, memory, 0, size, 0, address), doing)
+            device_address = self._address_of(buffer) if has_address else 0
+        except BaseException:
+            self.free(made)
+            raise
+        return Bound(size, made, number(address[0]), device_address)
+
+    def give_memory(
+        self, made: Made, doing: str, host: bool = False, has_address: bool = False
+    ) -> Any:
+        [(kind, handle)], needs = made, ffi.new("VkMemoryRequirements *")
+        getattr(self.api, f"vkGet{kind}MemoryRequirements")(self.device, handle, needs)
+        memory = self._allocate_memory(needs, host, has_address, doing)
+        made.append(("Memory", memory))
+        check(getattr(self.api, f"vkBind{kind}Memory")(self.device, handle, memory, 0), doing)
+        return memory
+
+    def free(self, made: Made) -> None:
+        for kind, handle in made[2:] + made[:1]:
+            self.destroy(kind, handle)
+        for _, memory in made[1:2]:
+            self.api.vkFreeMemory(self.device, memory, NULL)
             self._allocations_left.release()
 
     def close(self) -> None:
@@ -138,10 +157,24 @@ class Context:
             objects.destroy()
         self.api.vkDestroyDevice(self.device, NULL)
 
-    def _allocate_memory(self, needs: Any, host: bool, doing: str) -> Any:
+    def _address_of(self, buffer: Any) -> int:
+        name = "vkGetBufferDeviceAddress" + "KHR" * (self.physical.version < (1, 2))
         info = Structs().new(
+            "VkBufferDeviceAddressInfo", "BUFFER_DEVICE_ADDRESS_INFO", buffer=buffer
+        )
+        return int(getattr(self.api, name)(self.device, info))
+
+    def _allocate_memory(self, needs: Any, host: bool, has_address: bool, doing: str) -> Any:
+        structs = Structs()
+        flags = structs.new(
+            "VkMemoryAllocateFlagsInfo",
+            "MEMORY_ALLOCATE_FLAGS_INFO",
+            flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT,
+        )
+        info = structs.new(
             "VkMemoryAllocateInfo",
             "MEMORY_ALLOCATE_INFO",
+            pNext=flags if has_address else NULL,
             allocationSize=needs.size,
             memoryTypeIndex=self._memory_type(needs, host),
         )
@@ -149,7 +182,7 @@ class Context:
             most = self.physical.limits.maxMemoryAllocationCount
             raise OutOfMemoryError(
                 f"the driver's limit of {most:,} allocations was reached while {doing}; "
-                "release buffers, or use fewer and larger ones"
+                "release buffers or images, or use fewer and larger ones"
             )
         try:
             allocate = self.api.vkAllocateMemory

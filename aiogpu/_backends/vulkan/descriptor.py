@@ -81,6 +81,7 @@ VULKAN = Descriptor(
     title="Vulkan",
     languages=("glsl", "spirv", "slang"),
     rounds_up=True,
+    binds_by_descriptor=True,
     has_push_constants=True,
     list_devices=_list_devices,
     cure=_cure,

@@ -4,11 +4,14 @@ cdef enum:  # structure types
     SUBMIT_INFO = 4
     FENCE_CREATE_INFO = 8
     QUERY_POOL_CREATE_INFO = 11
+    BUFFER_VIEW_CREATE_INFO = 13
+    SAMPLER_CREATE_INFO = 31
     DESCRIPTOR_POOL_CREATE_INFO = 33
     DESCRIPTOR_SET_ALLOCATE_INFO = 34
     WRITE_DESCRIPTOR_SET = 35
     COMMAND_BUFFER_ALLOCATE_INFO = 40
     COMMAND_BUFFER_BEGIN_INFO = 42
+    IMAGE_MEMORY_BARRIER = 45
     MEMORY_BARRIER = 46
 
 cdef enum:
@@ -17,20 +20,29 @@ cdef enum:
     SIMULTANEOUS_USE = 4
     BIND_POINT_COMPUTE = 1
     SHADER_STAGE_COMPUTE = 0x20
+    UNIFORM_TEXEL_BUFFER = 4  # the descriptor types before it are those of samplers and images
     UNIFORM_BUFFER = 6
-    STORAGE_BUFFER = 7
+    DESCRIPTOR_TYPES = 8
+    LAYOUT_UNDEFINED = 0
+    LAYOUT_GENERAL = 1
+    ASPECT_COLOUR = 1
     QUERY_TYPE_TIMESTAMP = 2
     QUERY_RESULT_64 = 1
+    STAGE_TOP = 0x1
+    STAGE_INDIRECT = 0x2
     STAGE_COMPUTE = 0x800
     STAGE_TRANSFER = 0x1000
     STAGE_BOTTOM = 0x2000
     STAGE_HOST = 0x4000
+    STAGE_ALL = 0x10000
+    ACCESS_INDIRECT_READ = 0x1
     ACCESS_UNIFORM_READ = 0x8
     ACCESS_SHADER_READ = 0x20
     ACCESS_SHADER_WRITE = 0x40
     ACCESS_TRANSFER_READ = 0x800
     ACCESS_TRANSFER_WRITE = 0x1000
     ACCESS_HOST_READ = 0x2000
+    ACCESS_ANY = 0x18000
 
 ctypedef void* Handle  # a device, a queue or a command buffer
 ctypedef uint64_t Object  # any other
@@ -44,6 +56,71 @@ cdef struct DescriptorBufferInfo:
     Object buffer
     uint64_t offset
     uint64_t size
+
+cdef struct DescriptorImageInfo:
+    Object sampler
+    Object view
+    int layout
+
+cdef struct Layers:  # of one level
+    uint32_t aspect
+    uint32_t level
+    uint32_t first
+    uint32_t count
+
+cdef struct Levels:
+    uint32_t aspect
+    uint32_t first
+    uint32_t count
+    uint32_t first_layer
+    uint32_t layers
+
+cdef struct BufferImageCopy:
+    uint64_t offset
+    uint32_t row_length
+    uint32_t height
+    Layers layers
+    uint32_t origin[3]
+    uint32_t extent[3]
+
+cdef struct ImageCopy:
+    Layers source_layers
+    uint32_t source_origin[3]
+    Layers target_layers
+    uint32_t target_origin[3]
+    uint32_t extent[3]
+
+cdef struct ImageBarrier:
+    int type
+    void* next
+    uint32_t before
+    uint32_t after
+    int old_layout
+    int new_layout
+    int old_family
+    int new_family
+    Object image
+    Levels levels
+
+cdef struct BufferViewCreateInfo:
+    int type
+    void* next
+    uint32_t flags
+    Object buffer
+    int format
+    uint64_t offset
+    uint64_t size
+
+cdef struct SamplerCreateInfo:
+    int type
+    void* next
+    uint32_t flags
+    int filters[2]
+    int between_levels
+    int addresses[3]
+    uint32_t unused[7]  # for levels, anisotropy and comparisons
+    int border
+    uint32_t unnormalized
 
 cdef struct DescriptorPoolSize:
     int kind
@@ -115,9 +192,9 @@ cdef struct WriteDescriptorSet:
     uint32_t element
     uint32_t count
     int kind
-    void* images
+    DescriptorImageInfo* images
     DescriptorBufferInfo* buffers
-    void* texels
+    Object* texels
 
 cdef struct Functions:
     int (*vkAllocateCommandBuffers)(Handle, CommandBufferAllocateInfo*, Handle*) noexcept nogil
@@ -137,12 +214,16 @@ cdef struct Functions:
     void (*vkUpdateDescriptorSets)(
         Handle, uint32_t, WriteDescriptorSet*, uint32_t, void*
     ) noexcept nogil
+    int (*vkCreateSampler)(Handle, SamplerCreateInfo*, void*, Object*) noexcept nogil
+    int (*vkCreateBufferView)(Handle, BufferViewCreateInfo*, void*, Object*) noexcept nogil
+    void (*vkDestroySampler)(Handle, Object, void*) noexcept nogil
+    void (*vkDestroyBufferView)(Handle, Object, void*) noexcept nogil
     void (*vkDestroyFence)(Handle, Object, void*) noexcept nogil
     void (*vkDestroyQueryPool)(Handle, Object, void*) noexcept nogil
     void (*vkDestroyDescriptorPool)(Handle, Object, void*) noexcept nogil
     void (*vkCmdPipelineBarrier)(
         Handle, uint32_t, uint32_t, uint32_t, uint32_t, GlobalBarrier*, uint32_t, void*, uint32_t,
-        void*
+        ImageBarrier*
     ) noexcept nogil
     void (*vkCmdBindPipeline)(Handle, int, Object) noexcept nogil
     void (*vkCmdBindDescriptorSets)(
@@ -150,6 +231,18 @@ cdef struct Functions:
     ) noexcept nogil
     void (*vkCmdPushConstants)(Handle, Object, uint32_t, uint32_t, uint32_t, void*) noexcept nogil
     void (*vkCmdDispatch)(Handle, uint32_t, uint32_t, uint32_t) noexcept nogil
+    void (*vkCmdDispatchBase)(
+        Handle, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t
+    ) noexcept nogil
+    void (*vkCmdDispatchIndirect)(Handle, Object, uint64_t) noexcept nogil
+    void (*vkCmdCopyImage)(Handle, Object, int, Object, int, uint32_t, ImageCopy*) noexcept nogil
+    void (*vkCmdCopyBufferToImage)(
+        Handle, Object, Object, int, uint32_t, BufferImageCopy*
+    ) noexcept nogil
+    void (*vkCmdCopyImageToBuffer)(
+        Handle, Object, int, Object, uint32_t, BufferImageCopy*
+    ) noexcept nogil
+    void (*vkCmdClearColorImage)(Handle, Object, int, void*, uint32_t, Levels*) noexcept nogil
     void (*vkCmdCopyBuffer)(Handle, Object, Object, uint32_t, BufferCopy*) noexcept nogil
     void (*vkCmdFillBuffer)(Handle, Object, uint64_t, uint64_t, uint32_t) noexcept nogil
     void (*vkCmdResetQueryPool)(Handle, Object, uint32_t, uint32_t) noexcept nogil
@@ -186,5 +279,15 @@ cdef load_functions(Functions* vk, look_up, bint pushes):
     load(&vk.vkCmdFillBuffer, look_up("vkCmdFillBuffer", 5))
     load(&vk.vkCmdResetQueryPool, look_up("vkCmdResetQueryPool", 4))
     load(&vk.vkCmdWriteTimestamp, look_up("vkCmdWriteTimestamp", 4))
+    load(&vk.vkCreateSampler, look_up("vkCreateSampler", 4))
+    load(&vk.vkCreateBufferView, look_up("vkCreateBufferView", 4))
+    load(&vk.vkDestroySampler, look_up("vkDestroySampler", 3))
+    load(&vk.vkDestroyBufferView, look_up("vkDestroyBufferView", 3))
+    load(&vk.vkCmdDispatchBase, look_up("vkCmdDispatchBase", 7))
+    load(&vk.vkCmdDispatchIndirect, look_up("vkCmdDispatchIndirect", 3))
+    load(&vk.vkCmdCopyImage, look_up("vkCmdCopyImage", 7))
+    load(&vk.vkCmdCopyBufferToImage, look_up("vkCmdCopyBufferToImage", 6))
+    load(&vk.vkCmdCopyImageToBuffer, look_up("vkCmdCopyImageToBuffer", 6))
+    load(&vk.vkCmdClearColorImage, look_up("vkCmdClearColorImage", 6))
     if pushes:
         load(&vk.vkCmdPushDescriptorSetKHR, look_up("vkCmdPushDescriptorSetKHR", 6))

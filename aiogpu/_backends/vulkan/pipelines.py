@@ -7,7 +7,7 @@ from aiogpu._backends.artifacts import Part, Target
 from aiogpu._backends.vulkan import player
 from aiogpu._backends.vulkan.api import NULL, Structs, check, ffi, number, vk
 from aiogpu._backends.vulkan.context import Context
-from aiogpu._backends.vulkan.descriptors import Descriptors
+from aiogpu._backends.vulkan.descriptors import Descriptors, bindings_of, pointers_of
 from aiogpu._core import Code
 from aiogpu._errors import BuildError, DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 from aiogpu._languages.signature import Signature
@@ -66,6 +66,7 @@ class Pipeline:
         info = structs.new(
             "VkComputePipelineCreateInfo",
             "COMPUTE_PIPELINE_CREATE_INFO",
+            flags=vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
             stage={
                 "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                 "stage": vk.VK_SHADER_STAGE_COMPUTE_BIT,
@@ -90,6 +91,7 @@ class Pipeline:
             descriptors.pushes,
             [number(each) for each in descriptors.layouts],
             descriptors.bindings,
+            pointers_of(self.signature),
         )
 
 
@@ -155,21 +157,33 @@ def _specialisation(structs: Structs, part: Part) -> Any:
 
 
 def _check_limits(signature: Signature, limits: Any) -> None:
-    bound = [p for p in signature.parameters if p.kind != "value" and not p.unused]
-    kinds = [parameter.kind for parameter in bound]
-    uniform = max((p.type.size for p in bound if p.kind == "uniform"), default=0)
-    # One limit is for a stage and one for the whole layout, and either may be the lower.
-    buffers = min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers)
-    blocks = min(limits.maxPerStageDescriptorUniformBuffers, limits.maxDescriptorSetUniformBuffers)
+    bound = bindings_of(signature)
+    blocks = [p.type.size for p in signature.parameters if p.kind == "uniform" and not p.unused]
+
+    def count(*names: str) -> int:
+        types = [getattr(vk, f"VK_DESCRIPTOR_TYPE_{name}") for name in names]
+        return sum(binding.length for binding in bound if binding.type in types)
+
+    def limit(name: str) -> int:
+        """One is for a stage and one for the whole layout, and either may be the lower."""
+        return int(
+            min(getattr(limits, f"max{of}{name}") for of in ("PerStageDescriptor", "DescriptorSet"))
+        )
+
+    sampled = count("COMBINED_IMAGE_SAMPLER", "SAMPLED_IMAGE", "UNIFORM_TEXEL_BUFFER")
+    in_all = sum(binding.length for binding in bound) - count("SAMPLER")
     for what, used, most in (
         ("bytes of push constants", signature.push_size, limits.maxPushConstantsSize),
-        ("sets", max((p.set + 1 for p in bound), default=0), limits.maxBoundDescriptorSets),
-        ("storage buffers", kinds.count("buffer"), buffers),
-        ("uniform blocks", kinds.count("uniform"), blocks),
-        ("buffers in all", len(bound), limits.maxPerStageResources),
-        ("bytes in a uniform block", uniform, limits.maxUniformBufferRange),
+        ("sets", max((b.set + 1 for b in bound), default=0), limits.maxBoundDescriptorSets),
+        ("storage buffers", count("STORAGE_BUFFER"), limit("StorageBuffers")),
+        ("uniform blocks", count("UNIFORM_BUFFER"), limit("UniformBuffers")),
+        ("samplers", count("SAMPLER", "COMBINED_IMAGE_SAMPLER"), limit("Samplers")),
+        ("sampled images", sampled, limit("SampledImages")),
+        ("storage images", count("STORAGE_IMAGE", "STORAGE_TEXEL_BUFFER"), limit("StorageImages")),
+        ("buffers and images in all", in_all, limits.maxPerStageResources),
+        ("bytes in a uniform block", max(blocks, default=0), limits.maxUniformBufferRange),
         # Drivers make tables as long as the highest binding number.
-        ("as a binding number", max((p.binding for p in bound), default=0), 65535),
+        ("as a binding number", max((b.number for b in bound), default=0), 65535),
     ):
         if used > most:
             raise UnsupportedError(

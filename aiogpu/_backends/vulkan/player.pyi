@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from typing_extensions import disjoint_base
@@ -14,12 +14,19 @@ class VulkanCode(Code):
         push_size: int,
         pushes: bool,
         set_layouts: list[int],
-        bindings: list[tuple[int, int, int, int]],
+        bindings: Sequence[object],
+        pointers: list[tuple[int, int]],
     ) -> Self:
-        """Each binding is the index of its access, its set, its number and its descriptor type."""
+        """Each pointer is the index of its access, and its offset."""
 
 @disjoint_base
-class Encoder(Player): ...
+class Recorder(Player): ...
+
+@disjoint_base
+class Launcher(Recorder): ...
+
+@disjoint_base
+class Encoder(Launcher): ...
 
 @disjoint_base
 class VulkanPlayer(Encoder):
@@ -34,6 +41,9 @@ class VulkanPlayer(Encoder):
         tick_bits: int,
         tick_seconds: float,
         allocate: Callable[[int], Allocation | int],
+        load_box_copy: Callable[[], object],
+        formats: list[int],
+        is_cpu: bool,
         polite: bool,
     ) -> None:
-        """`allocate` takes a size, and gives host memory or else a result code."""
+        """`allocate` gives host memory, and `load_box_copy` box.comp; or else a result code."""

@@ -2,34 +2,59 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from aiogpu._core.player cimport (
+    ADDRESS_SHIFT,
     ALL_QUEUES,
+    DETAIL_SHIFT,
     DOWNLOAD_QUEUE,
     INLINE,
+    LINEAR,
+    LIST,
+    NORMALIZED,
+    SAMPLER_CODES,
+    SCRATCH_SIZE,
     STEP_COPY,
     STEP_FILL,
     STEP_LAUNCH,
+    STEP_LAUNCH_INDIRECT,
+    STEP_PREPARE,
     STEP_REPLAY,
+    STEP_STRIDED_COPY,
+    STEP_STRIDED_FILL,
     STEP_WRITE,
     UPLOAD_QUEUE,
     WORK_QUEUES,
     Access,
     Allocation,
+    Axis,
+    Box,
     Code,
     Entry,
+    Place,
     Player,
+    Region,
     Series,
+    Side,
     Step,
+    Storage,
     Submission,
+    Texture,
+    copy_texels,
+    global_offset,
+    is_launch,
     load,
     offset_of,
+    play_strided,
+    side_of,
     size_of,
 )
 
 include "functions.pxi"
 include "code.pxi"
+include "commands.pxi"
+include "launches.pxi"
 include "encoder.pxi"
 
 cdef enum:
@@ -47,11 +72,16 @@ cdef class VulkanPlayer(Encoder):
 
     def __init__(self, look_up, size_t device, list queues, tuple transfer_queues,
                  tuple command_pools, bint pushes, int tick_bits, double tick_seconds, allocate,
-                 bint polite):
-        """`allocate` takes a size, and gives host memory or else a result code."""
+                 load_box_copy, list formats, bint is_cpu, bint polite):
+        """`allocate` takes a size and gives host memory, and `load_box_copy` gives the code of
+        box.comp. Either may give a result code instead, and keeps what it has made."""
         Player.__init__(self, len(queues), 4096, True, polite)
         load_functions(&self.vk, look_up, pushes)
         self.device, self.allocate = <Handle>device, allocate
+        self.load_box_copy, self.boxes_within_one = load_box_copy, True
+        self.wide_row = 64 if is_cpu else 64 << 10
+        for index in range(min(len(formats), MOST_FORMATS)):
+            self.formats[index] = formats[index]
         for index in range(self.queues):
             self.handles[index] = <Handle><size_t>queues[index]
         self.handles[<int>UPLOAD_QUEUE] = <Handle><size_t>transfer_queues[0]
