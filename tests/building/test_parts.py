@@ -1,5 +1,7 @@
 """What a worker does, and does not do, for one part of an OpenCL source."""
 
+from dataclasses import replace
+
 import pytest
 
 from aiogpu._backends.discovery import select
@@ -79,3 +81,30 @@ def test_kernels_that_share_a_variable_get_no_excerpt():
     old = "Language 3." in select("opencl").driver  # later ones have variables, but no OpenCL C 2.0
     with pytest.raises(BuildError, match="may share variables"):
         excerpt(text, "add", ("-cl-std=CL2.0",) * old)
+
+
+PICTURES = """constant sampler_t linear = CLK_FILTER_LINEAR | CLK_NORMALIZED_COORDS_TRUE;
+const sampler_t nearest = CLK_FILTER_NEAREST;
+typedef write_only image2d_t Target;
+float4 fetch(read_only image2d_t image) { return read_imagef(image, nearest, (int2)(0)); }
+""" + "".join(
+    f"""kernel void k{n}(read_only image2d_t in, Target out, sampler_t spare) {{
+        write_imagef(out, (int2)({n}), fetch(in) + read_imagef(in, linear, (float2)(0))); }}\n"""
+    for n in range(9)
+)
+
+
+@pytest.mark.parametrize("takes_binaries", [True, False])
+@pytest.mark.parametrize("head", ["", "enum { WHOLE = __COUNTER__ };\n"], ids=["split", "hidden"])
+def test_a_kernel_with_images_and_program_scope_samplers_is_built_alone(head, takes_binaries):
+    tasks = opencl_tasks.OpenCLTasks(replace(only_on_pocl(), takes_binaries=takes_binaries))
+    bundles = [read_bundle(Source(head + PICTURES), "opencl")]
+    assert not tasks.plan(pack_bundles(bundles, split=True, workers=2)).fields["uses_globals"]
+    reply = tasks.excerpt(pack_bundles(bundles, only=["k3"], hide=True))
+    (signature,) = unpack_built(reply).part.signatures
+    assert str(signature) == "k3(image2d_t in, Target out, sampler_t spare)"
+    assert [(p.kind, p.readonly, p.unused) for p in signature.parameters] == [
+        ("image", True, False),
+        ("image", False, False),
+        ("sampler", True, False),
+    ]

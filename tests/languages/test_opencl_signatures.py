@@ -5,6 +5,8 @@ from aiogpu._backends.opencl.signatures import read_signatures
 from aiogpu._languages.opencl.declarations import Declarations
 from aiogpu._languages.opencl.probe import Probe
 from aiogpu._languages.opencl.signatures import Argument, base_name, make_signature
+from aiogpu._languages.opencl.usage import mark_unused
+from aiogpu._languages.signature import ImageType
 from tests.languages.opencl_driver import build, context
 
 HEADER = """
@@ -124,9 +126,7 @@ def test_builtin_types_need_no_probe():
         ("buffer", "char2[3][8]", 48, False),
     ]
     assert found["pictures"].local_size is None
-    assert found["pictures"].unsupported == (
-        "argument 'picture' is an image; argument 'how' is a sampler"
-    )
+    assert str(found["pictures"]) == "pictures(image2d_t picture, sampler_t how)"
 
 
 def test_typedefs_are_what_the_compiler_made_of_them(declared):
@@ -134,7 +134,9 @@ def test_typedefs_are_what_the_compiler_made_of_them(declared):
     assert [types[name].dtype for name in "risphz"] == ["f4", "i2", "i4", "f4", "f2", "u8"]
     assert types["r"].name == "real"
     assert (types["c"].size, types["c"].count, types["c"].element.dtype) == (4, 3, "u1")
-    assert declared["sampled"].unsupported == "argument 's' is a sampler"
+    assert [(p.kind, p.type.name) for p in declared["sampled"].parameters] == [
+        ("sampler", "Sampler")
+    ]
 
 
 def test_struct_layouts(declared):
@@ -217,11 +219,90 @@ def test_spellings_of_drivers(spelling, name):
     assert base_name(spelling) == name
 
 
-def test_pipes_are_unsupported():
-    found = make_signature("k", [Argument("p", "int", "global", pipe=True, has_access=True)], {})
-    assert found.unsupported == "argument 'p' is a pipe"
+def test_images_have_a_shape_and_an_access():
+    text = """#define TARGET __write_only image2d_array_t
+        kernel void k(image1d_t a, read_only image1d_array_t b, write_only image1d_buffer_t c,
+                      read_write image2d_t d, TARGET e, __read_only image3d_t f, sampler_t g) {}"""
+    found, probes = signatures_of(text, options="-cl-std=CL3.0")
+    assert not probes
+    assert not found["k"].unsupported
+    assert [(p.kind, p.readonly, p.image) for p in found["k"].parameters] == [
+        ("image", True, ImageType("1d")),
+        ("image", True, ImageType("1d", layered=True)),
+        ("image", False, ImageType("texels", storage=True, writes=True)),
+        ("image", False, ImageType("2d", storage=True, reads=True)),
+        ("image", False, ImageType("2d", layered=True, storage=True, writes=True)),
+        ("image", True, ImageType("3d")),
+        ("sampler", True, None),
+    ]
+    (marked,) = mark_unused([found["k"]], text, [], [])
+    assert not any(p.unused for p in marked.parameters)
+
+
+def test_a_plain_typedef_of_an_image_needs_no_probe():
+    text = """#define VOLUME image3d_t
+        typedef VOLUME In; typedef write_only image2d_t Out;
+        kernel void k(In a, Out b) {}"""
+    found, probes = signatures_of(text)
+    assert not probes
+    assert [(p.type.name, p.image) for p in found["k"].parameters] == [
+        ("In", ImageType("3d")),
+        ("Out", ImageType("2d", storage=True, writes=True)),
+    ]
+
+
+def test_a_typedef_of_a_typedef_keeps_its_access():
+    text = """typedef write_only image2d_t A; typedef read_write image2d_t B;
+        typedef A Out; typedef B Both; kernel void k(Out a, Both b) {}"""
+    found = signatures_of(text, options="-cl-std=CL3.0")[0]["k"].parameters
+    assert [(p.image.reads, p.image.writes) for p in found] == [(False, True), (True, False)]
+
+
+@pytest.mark.parametrize("flat", [0, 1])
+def test_the_compiler_says_which_branch_a_typedef_is_from(flat):
+    text = """#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable
+        #if FLAT
+        typedef image2d_t In; typedef global float *Out; typedef int How;
+        #else
+        typedef image1d_t In; typedef write_only image3d_t Out; typedef sampler_t How;
+        #endif
+        #define MAKE(n) typedef write_only image##n##d_t Made##n;
+        MAKE(3)
+        kernel void k(In a, Out b, How c, Made3 d) {}"""
+    found = signatures_of(text, options=f"-DFLAT={flat}")[0]["k"].parameters
+    assert [p.image.shape if p.image else p.kind for p in found] == (
+        ["2d", "buffer", "value", "3d"] if flat else ["1d", "3d", "sampler", "3d"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "kind"),
+    [
+        (Argument("p", "__write_only image2d_t", "global", access="write_only"), "image"),
+        (Argument("p", "image2d_t", "private", access="read_only"), "image"),
+        (Argument("p", "const sampler_t", "constant"), "sampler"),
+        (Argument("p", "float*", "global", access="read_write"), "buffer"),
+        (Argument("p", "int", "private", access="read_only"), "value"),
+    ],
+)
+def test_other_ways_in_which_a_driver_may_describe_an_argument(argument, kind):
+    assert make_signature("k", [argument], {}, {}).parameters[0].kind == kind
+
+
+@pytest.mark.parametrize(
+    ("argument", "what"),
+    [
+        (Argument("p", "int", "global", pipe=True, access="read_only"), "a pipe"),
+        (Argument("p", "queue_t"), "a queue_t"),
+        (Argument("p", "image2d_depth_t", "global", access="read_only"), "a depth image"),
+        (Argument("p", "image2d_msaa_t", "global", access="read_only"), "a multisampled image"),
+        (Argument("p", "imagery", "global", access="read_only"), "an image of an unknown kind"),
+    ],
+)
+def test_what_is_unsupported(argument, what):
+    assert make_signature("k", [argument], {}, {}).unsupported == f"argument 'p' is {what}"
 
 
 def test_an_atomic_has_the_type_that_it_holds():
-    (parameter,) = make_signature("k", [Argument("n", "atomic_uint*", "global")], {}).parameters
-    assert parameter.type.dtype == "u4"
+    found = make_signature("k", [Argument("n", "atomic_uint*", "global")], {}, {})
+    assert found.parameters[0].type.dtype == "u4"

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import pyopencl as cl
 
 from aiogpu._errors import BuildError
 from aiogpu._languages.opencl.declarations import Declarations
+from aiogpu._languages.opencl.handles import HandleProbe
 from aiogpu._languages.opencl.probe import KERNEL_NAME, Probe
 from aiogpu._languages.opencl.signatures import Argument, make_signature, unknown_types
 from aiogpu._languages.signature import Signature, Type
@@ -17,6 +19,11 @@ _ADDRESSES: dict[int, Literal["global", "constant", "local", "private"]] = {
     cl.kernel_arg_address_qualifier.CONSTANT: "constant",
     cl.kernel_arg_address_qualifier.LOCAL: "local",
     cl.kernel_arg_address_qualifier.PRIVATE: "private",
+}
+_ACCESSES: dict[int, Literal["", "read_only", "write_only", "read_write"]] = {
+    cl.kernel_arg_access_qualifier.READ_ONLY: "read_only",
+    cl.kernel_arg_access_qualifier.WRITE_ONLY: "write_only",
+    cl.kernel_arg_access_qualifier.READ_WRITE: "read_write",
 }
 _PIPE = 1 << 3  # CL_KERNEL_ARG_TYPE_PIPE, which pyopencl lacks when built for OpenCL 1.2
 _MAX_PROBES = 8  # each is a build of the whole source
@@ -42,8 +49,13 @@ def read_signatures(
     kernels = program.all_kernels() if program.get_info(cl.program_info.NUM_KERNELS) else []
     arguments = [_arguments(kernel) for kernel in kernels]
     types: dict[str, Type] = {}
-    if names := unknown_types(argument for each in arguments for argument in each):
-        types = _resolve(context, names, Declarations(text, header_texts, defines), build_probe)
+    handles: dict[str, str] = {}
+    every = [argument for each in arguments for argument in each]
+    if unknown_types(every):
+        found = Declarations(text, header_texts, defines)
+        handles = _handles(context, HandleProbe(every, found), build_probe)
+        names = unknown_types(argument for argument in every if not argument.is_image)
+        types = _resolve(context, [n for n in names if n not in handles], found, build_probe)
     signatures = []
     for kernel, each in zip(kernels, arguments, strict=True):
         info = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
@@ -53,6 +65,7 @@ def read_signatures(
                 kernel.get_info(cl.kernel_info.FUNCTION_NAME),
                 each,
                 types,
+                handles,
                 local_size=(x, y, z) if x else None,
                 uses_globals=uses_globals,
             )
@@ -64,7 +77,6 @@ def _arguments(kernel: Any) -> list[Argument]:
     info, arguments = cl.kernel_arg_info, []
     for index in range(kernel.get_info(cl.kernel_info.NUM_ARGS)):
         qualifiers = kernel.get_arg_info(index, info.TYPE_QUALIFIER)
-        access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
         arguments.append(
             Argument(
                 kernel.get_arg_info(index, info.NAME),
@@ -72,10 +84,17 @@ def _arguments(kernel: Any) -> list[Argument]:
                 _ADDRESSES[kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)],
                 const=bool(qualifiers & cl.kernel_arg_type_qualifier.CONST),
                 pipe=bool(qualifiers & _PIPE),
-                has_access=access != cl.kernel_arg_access_qualifier.NONE,
+                access=_ACCESSES.get(kernel.get_arg_info(index, info.ACCESS_QUALIFIER), ""),
             )
         )
     return arguments
+
+
+def _handles(context: Any, probe: HandleProbe, build_probe: Callable[[str], Any]) -> dict[str, str]:
+    if probe.count:
+        with suppress(cl.Error, BuildError):
+            return probe.known | probe.read(_run(context, build_probe(probe.source), probe.count))
+    return probe.known
 
 
 def _resolve(

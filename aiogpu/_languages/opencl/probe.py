@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from aiogpu._languages.limits import MAX_TYPE_DEPTH, MAX_TYPE_MEMBERS
 from aiogpu._languages.opencl.declarations import Condition, Declarations, Declarator
-from aiogpu._languages.opencl.signatures import BUILTIN_TYPES, is_handle
+from aiogpu._languages.opencl.signatures import BUILTIN_TYPES
 from aiogpu._languages.opencl.tokens import is_word, tokenize
 from aiogpu._languages.signature import StructMember, Type
 
@@ -57,16 +57,12 @@ class Probe:
         self._asked: dict[Declarator, _Question] = {}
         self._steps = 0
         self._roots: dict[str, _Question] = {}
-        self._handles: dict[str, Type] = {}
         for name in names:
             self._add(name, members)
 
     def _add(self, name: str, members: bool) -> None:
         mark, known = len(self._lines), len(self._asked)
         try:
-            if handles := list(filter(is_handle, self._reach([name])[0])):
-                self._handles[name] = Type("opaque", handles[0], 0)
-                return
             root = Declarator(name, None, [name] if members else [])
             self._roots[name] = self._ask(root, self._object(name), "0", 0)
         except _TooLargeError:
@@ -204,7 +200,7 @@ class Probe:
 
     def read(self, answers: Sequence[int]) -> dict[str, Type]:
         """The types by name, from what the kernel wrote."""
-        return self._handles | {
+        return {
             name: replace(_read(question, answers), name=name)
             for name, question in self._roots.items()
         }

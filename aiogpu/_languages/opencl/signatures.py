@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from aiogpu._languages.limits import MAX_TYPE_DEPTH
-from aiogpu._languages.signature import Parameter, Signature, Type
+from aiogpu._languages.signature import ImageType, Parameter, Signature, Type
 
 _SCALARS = {
     "char": "i1",
@@ -22,11 +22,21 @@ _SCALARS = {
     "double": "f8",
 }
 _QUALIFIER = re.compile(
-    r"\b(?:__)?(?:const|volatile|restrict|global|constant|local|private|generic)\b"
+    r"\b(?:__)?(?:const|volatile|restrict|global|constant|local|private|generic"
+    r"|read_only|write_only|read_write)\b"
 )
 _VECTOR_ATTRIBUTE = re.compile(r" ?__attribute__\(\(ext_vector_type\((\d+)\)\)\)")
 _ATOMIC = re.compile(r"^atomic_(u?int|u?long|float|double)$")
 _HANDLE = re.compile(r"image\dd\w*_t|sampler_t|queue_t|clk_event_t")
+
+IMAGES = {
+    "image1d_t": ImageType("1d"),
+    "image1d_array_t": ImageType("1d", layered=True),
+    "image1d_buffer_t": ImageType("texels"),
+    "image2d_t": ImageType("2d"),
+    "image2d_array_t": ImageType("2d", layered=True),
+    "image3d_t": ImageType("3d"),
+}
 
 
 def _builtin_types() -> dict[str, Type]:
@@ -52,7 +62,13 @@ class Argument:
     address: Literal["global", "constant", "local", "private"] = "private"
     const: bool = False
     pipe: bool = False
-    has_access: bool = False  # read_only and the like, which only images and pipes have
+    access: Literal["", "read_only", "write_only", "read_write"] = ""
+
+    @property
+    def is_image(self) -> bool:
+        """Whatever its type is called. Some drivers give pointers and values an access too."""
+        by_pointer = self.pipe or "*" in self.type_name
+        return bool(self.access) and self.address != "private" and not by_pointer
 
 
 def base_name(type_name: str) -> str:
@@ -71,13 +87,12 @@ def is_handle(name: str) -> bool:
 
 
 def unknown_types(arguments: Iterable[Argument]) -> list[str]:
-    """The names of the types whose layout only the compiler knows."""
-    usable = (each for each in arguments if not _unsupported(each, {}))
-    names = {base_name(each.type_name).partition("[")[0].strip() for each in usable}
+    """The names of the types that only the compiler knows."""
+    names = {base_name(a.type_name).partition("[")[0].strip() for a in arguments if not a.pipe}
     return sorted(
         name
         for name in names - {"void", "bool", *BUILTIN_TYPES}
-        if re.fullmatch(r"(?:(?:struct|union|enum) )?[\w$]+", name)
+        if re.fullmatch(r"(?:(?:struct|union|enum) )?[\w$]+", name) and not is_handle(name)
     )
 
 
@@ -85,21 +100,21 @@ def make_signature(
     name: str,
     args: Iterable[Argument],
     types: Mapping[str, Type],
+    handles: Mapping[str, str],
     *,
     local_size: tuple[int, int, int] | None = None,
     uses_globals: bool = False,
 ) -> Signature:
-    """`types` holds the layouts of `unknown_types`; a type that is missing there is opaque."""
-    parameters, reasons = [], []
+    """Of `unknown_types`, `types` has layouts and `handles` has OpenCL's own names.
+
+    A type that is in neither is opaque.
+    """
+    parameters = []
     for argument in args:
         base = base_name(argument.type_name)
         type_ = _look_up(base, types)
-        if what := _unsupported(argument, types):
-            reasons.append(f"argument '{argument.name}' is {what}")
-            opaque = Type("opaque", base, 0)
-            parameters.append(
-                Parameter(argument.name, "unsupported", opaque, argument.const, lacks=what)
-            )
+        if argument.pipe or argument.is_image or base in handles or is_handle(base):
+            parameters.append(_handle(argument, base, handles.get(base, base)))
         elif argument.address == "private":
             parameters.append(Parameter(argument.name, "value", type_))
         elif argument.address == "local":
@@ -114,7 +129,7 @@ def make_signature(
         name,
         tuple(parameters),
         local_size,
-        unsupported="; ".join(reasons),
+        unsupported="; ".join(f"argument '{p.name}' is {p.lacks}" for p in parameters if p.lacks),
         uses_globals=uses_globals,
     )
 
@@ -133,13 +148,25 @@ def _look_up(name: str, types: Mapping[str, Type]) -> Type:
     return found
 
 
-def _unsupported(argument: Argument, types: Mapping[str, Type]) -> str:
-    name = base_name(argument.type_name)
-    name = types[name].name if name in types else name
+def _handle(argument: Argument, written: str, handle: str) -> Parameter:
+    """`handle` is OpenCL's own name for the type, if that is known, perhaps after an access."""
+    access, _, handle = handle.rpartition(" ")
+    opaque = Type("opaque", written, 0)
     if argument.pipe:
-        return "a pipe"
-    if is_handle(name) and not name.startswith("image"):
-        return "a sampler" if name == "sampler_t" else f"a {name}"
-    if is_handle(name) or (argument.has_access and "*" not in argument.type_name):
-        return "an image" if argument.address != "private" or is_handle(name) else ""
-    return ""
+        lacks = "a pipe"
+    elif handle == "sampler_t":
+        return Parameter(argument.name, "sampler", opaque, readonly=True)
+    elif handle in IMAGES:
+        access = access or argument.access or "read_only"
+        image = replace(
+            IMAGES[handle],
+            storage=access != "read_only",
+            reads=access == "read_write",
+            writes=access == "write_only",
+        )
+        return Parameter(argument.name, "image", opaque, not image.storage, image=image)
+    elif is_handle(handle) and handle.startswith("image"):
+        lacks = "a multisampled image" if "msaa" in handle else "a depth image"
+    else:
+        lacks = f"a {handle}" if is_handle(handle) else "an image of an unknown kind"
+    return Parameter(argument.name, "unsupported", opaque, argument.const, lacks=lacks)

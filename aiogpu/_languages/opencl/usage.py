@@ -52,6 +52,8 @@ def _marked(signature: Signature, bodies: list[Item], macros: Macros) -> Signatu
         named |= {p.name for p in signature.parameters if head[p.name] != 1}
     if "##" in named:
         return signature
+    # A driver takes a null pointer for a buffer, but only a real image or sampler.
+    named |= {p.name for p in signature.parameters if p.kind in ("image", "sampler")}
     parameters = (
         replace(p, unused=p.name not in named and p.name not in macros.definitions)
         for p in signature.parameters
