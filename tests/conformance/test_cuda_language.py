@@ -93,9 +93,9 @@ async def test_equal_programs_have_variables_of_their_own(cuda_gpu):
     assert [(await y.read())[0] for y in outputs] == [11, 12, 11, 13]
 
 
-async def test_a_kernel_that_takes_addresses_is_refused(cuda_gpu):
-    program = await cuda_gpu.build("__global__ void k(float **rows) { rows[0][0] = 1; }")
-    with pytest.raises(aiogpu.UnsupportedError, match="pointer to pointers"):
+async def test_a_kernel_that_takes_a_function_is_refused(cuda_gpu):
+    program = await cuda_gpu.build("__global__ void k(void (*call)()) { call(); }")
+    with pytest.raises(aiogpu.UnsupportedError, match="pointer to a function"):
         await program.k(1, await cuda_gpu.zeros((2, 2), "f4"))
 
 

@@ -154,7 +154,7 @@ def test_structs_have_the_compilers_layout(generation):
             "names": ["tag", "at", "speed", "m", "row", "flags", "bits", "next", "secret"],
             "formats": [
                 *(body["tag"], ("f4", 3), ("f4", 4), ("f8", (2, 3))),
-                *([("items", "i2", 3)], [("on", "u1")], "V4", "V8", "i4"),
+                *([("items", "i2", 3)], [("on", "u1")], "V4", "u8", "i4"),
             ],
             "offsets": [0, 4, 16, 32, 80, 86, 88, 96, 104],
             "itemsize": 112,
@@ -186,7 +186,6 @@ def test_a_type_that_doubles_at_each_level_is_cut_short():
 @pytest.mark.parametrize(
     ("declaration", "what"),
     [
-        ("float **p", "a pointer to pointers"),
         ("void (*p)(int)", "a pointer to a function"),
         ("const int &p", "a reference"),
         ("Views p", "a struct that holds a pointer"),
@@ -204,6 +203,22 @@ def test_addresses_and_handles_are_refused(declaration, what):
     assert found["k"].unsupported == f"argument 'p' is {what}"
     assert [p.kind for p in found["k"].parameters] == ["value", "unsupported"]
     assert found["other"].unsupported == ""
+
+
+def test_pointers_in_a_buffer_are_addresses():
+    found = kernels(
+        """struct Node { int n; const Node *next; };
+        __global__ void k(float **rows, const float *const *fixed, Node *nodes) {}
+        __global__ void plain(float *y) {}"""
+    )
+    rows, fixed, nodes = found["k"].parameters
+    assert [(p.kind, p.readonly, p.type.dtype, p.type.address) for p in (rows, fixed)] == [
+        ("buffer", False, "u8", "writable"),
+        ("buffer", True, "u8", "readonly"),
+    ]
+    assert nodes.type.members[1].type.address == "readonly"
+    assert dtypes(found["k"])["nodes"]["next"] == "u8"
+    assert (found["k"].uses_addresses, found["plain"].uses_addresses) == (True, False)
 
 
 def test_unused_parameters():

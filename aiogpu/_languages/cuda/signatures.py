@@ -151,6 +151,11 @@ def _signature(
         uses_globals=shared,
         symbol=kernel.symbol,
         needs_local=kernel.needs_local,
+        uses_addresses=any(
+            types.address_in(types.bare(entry.type).type) == "a pointer"
+            for each, entry in zip(parameters, declared, strict=True)
+            if each.kind == "buffer"
+        ),
     )
 
 
@@ -171,10 +176,9 @@ def _parameter_names(declared: list[Entry]) -> list[str]:
 def _parameter(name: str, entry: Entry | None, reader: types.Types) -> Parameter:
     outer = types.bare(entry)
     if outer.tag == Tag.POINTER:
-        inner = types.bare(outer.type).tag
-        if inner not in (Tag.POINTER, Tag.FUNCTION_TYPE):
+        if types.bare(outer.type).tag != Tag.FUNCTION_TYPE:
             return Parameter(name, "buffer", reader.read(outer.type), types.is_const(outer.type))
-        lacks = "a pointer to pointers" if inner == Tag.POINTER else "a pointer to a function"
+        lacks = "a pointer to a function"
     elif not (lacks := types.address_in(entry)):
         return Parameter(name, "value", reader.read(entry))
     elif outer.tag in types.RECORDS:

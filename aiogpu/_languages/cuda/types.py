@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Literal
 
 from aiogpu._languages.cuda.dwarf import Attribute, Entry, Tag
 from aiogpu._languages.cuda.names import scoped_name
@@ -55,7 +56,7 @@ def is_const(entry: Entry | None) -> bool:
 
 
 def address_in(entry: Entry | None) -> str:
-    """Which kind of address or handle a value is or holds, if any. No launch can supply one."""
+    """Which kind of address or handle a value is or holds, if any."""
     pending, seen = [entry], set()
     while pending:
         for layer in layers(pending.pop()):
@@ -123,6 +124,11 @@ class Types:
         size, name = entry.numbers.get(Attribute.SIZE, 0), spell(entry).removeprefix("const ")
         if name == "void" or entry.tag in _WRAPPERS:
             return _VOID
+        if entry.tag == Tag.POINTER and bare(entry.type).tag != Tag.FUNCTION_TYPE:
+            access: Literal["readonly", "writable"] = (
+                "readonly" if is_const(entry.type) else "writable"
+            )
+            return Type("scalar", spell(entry), 8, "u8", address=access)
         if entry.tag == Tag.POINTER or entry.tag in REFERENCES:
             return Type("opaque", name, 8)
         code = ""
