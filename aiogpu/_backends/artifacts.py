@@ -20,6 +20,13 @@ class Target:
     max_local_size: tuple[int, int, int] = (0, 0, 0)
     max_local_items: int = 0
     max_local_memory: int = 0
+    # How many descriptors of each kind a Vulkan kernel may have.
+    max_buffers: int = 0
+    max_uniforms: int = 0
+    max_sampled_images: int = 0
+    max_storage_images: int = 0
+    max_samplers: int = 0
+    max_resources: int = 0  # all of those but the samplers
     takes_binaries: bool = True  # if not, an OpenCL part's `binary` holds source
     hides_kernels: bool = False  # its OpenCL compiler can be made to skip kernels, and that pays
     compute_capability: int = 0  # of a CUDA device, such as 90

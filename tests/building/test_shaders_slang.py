@@ -53,8 +53,50 @@ def test_kernels_keep_their_names_and_parameters(version):
     ]
     assert [(p.name, p.offset) for p in axpy.parameters[2:]] == [("a", 0), ("n", 4)]
     assert [(p.name, p.type.name) for p in fill.parameters] == [("y", "ivec2"), ("a", "ivec2")]
-    assert (paint.unsupported, poke.unsupported) == ("it uses images", "it uses device addresses")
-    assert (shader.repaired, shader.needs) == ((), set())
+    assert [(p.name, p.image.writes) for p in paint.parameters] == [("image", True)]
+    assert [(p.name, p.by_address) for p in poke.parameters] == [("p", True)]
+    assert [each.uses_addresses for each in shader.signatures] == [False, False, False, True]
+    assert shader.repaired == ()
+    assert shader.needs == {"device_addresses", "image_write_without_format"}
+    validate(shader.code)
+
+
+def test_pointers():
+    shader = build(
+        f"""struct Node {{ float3 at; Node *next; int id; }};
+        {KERNEL % (1, "k")}, uniform float3 *points, uniform Node *nodes, uniform float **rows) {{
+            points[i.x] = nodes[i.x].next->at + rows[0][1];
+        }}"""
+    )
+    points, nodes, rows = shader.signatures[0].parameters
+    assert [(p.type.name, p.type.size, p.offset) for p in (points, nodes, rows)] == [
+        ("vec3", 12, 0),
+        ("struct Node", 32, 8),
+        ("float*", 8, 16),
+    ]
+    assert (nodes.type.members[1].type.name, rows.type.address) == ("Node*", "writable")
+    validate(shader.code, "--scalar-block-layout")
+
+
+def test_images_and_arrays_of_several_kernels():
+    shader = build(
+        f"""RWTexture2D<uint> ids; RWTexture2D<uint4> wide; RWStructuredBuffer<float> many[];
+        void put<T : ITexelElement>(RWTexture2D<T> to, T value) {{ to[uint2(0)] = value; }}
+        {KERNEL % (1, "copy")}) {{ put(wide, uint4(ids[i.xy])); }}
+        {KERNEL % (1, "scatter")}) {{ many[NonUniformResourceIndex(i.x)][0] = 1; }}""",
+        options=["-warnings-disable", "41012"],  # that the profile was upgraded
+    )
+    copy, scatter = shader.signatures
+    assert [(p.image.format, p.image.reads, p.image.writes) for p in copy.parameters[:2]] == [
+        ("", True, False),
+        ("", False, True),
+    ]
+    assert [(p.count, p.unused) for p in scatter.parameters] == [
+        (0, True),
+        (0, True),
+        (1024, False),
+    ]
+    assert "nonuniform_buffer_arrays" in shader.needs
     validate(shader.code)
 
 

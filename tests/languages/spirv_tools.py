@@ -93,8 +93,8 @@ def _block(name, binding):
     return f"OpDecorate %{name} DescriptorSet 0\nOpDecorate %{name} Binding {binding}"
 
 
-# Three kernels: `main` numbers `a`, `double` sets b = 2 * a through a call, and `paint` needs an
-# image, and a capability that no device enables.
+# Three kernels: `main` numbers `a`, `double` sets b = 2 * a through a call, and `paint` writes an
+# image that has no format.
 THREE_KERNELS = module(
     capabilities="OpCapability StorageImageWriteWithoutFormat",
     entries="""OpEntryPoint GLCompute %main "number" %id

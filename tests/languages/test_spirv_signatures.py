@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from aiogpu._errors import BuildError
-from aiogpu._languages.spirv import read
+from aiogpu._languages.spirv import Offer, read
 from tests.languages.spirv_tools import (
     BUSY,
     THREE_KERNELS,
@@ -164,57 +164,20 @@ def test_decoration_groups_and_non_writable_on_the_variable():
 
 def test_each_of_several_kernels_takes_what_it_uses():
     validate(assemble(THREE_KERNELS))
-    shader = read(assemble(THREE_KERNELS))
+    shader = read(assemble(THREE_KERNELS), offer=Offer(frozenset()))
+    lacking = "it needs features that the device does not offer: image_write_without_format"
     assert [
         (s.name, [p.name for p in s.parameters], s.local_size, s.unsupported)
         for s in shader.signatures
     ] == [
         ("number", ["a"], (4, 1, 1), ""),
         ("double", ["a", "b"], (2, 1, 1), ""),
-        ("paint", ["canvas"], (1, 1, 1), "it uses images"),
+        ("paint", ["canvas"], (1, 1, 1), lacking),
     ]
     assert shader.needs == set()
     validate(shader.code)
     assert "WithoutFormat" not in disassemble(shader.code)
     assert "OpTypeImage" not in disassemble(shader.code)
-
-
-@pytest.mark.parametrize("version", ["1.3", "1.5"])
-@pytest.mark.parametrize(
-    ("declaration", "value", "reason"),
-    [
-        ("layout(binding = 1, r32f) uniform image2D i;", "imageLoad(i, ivec2(0)).x", "images"),
-        ("layout(binding = 1) uniform sampler2D s;", "textureLod(s, vec2(0), 0).x", "images"),
-        (
-            "layout(binding = 1) uniform texture2D t; layout(binding = 2) uniform sampler s;",
-            "textureLod(sampler2D(t, s), vec2(0), 0).x",
-            "images and samplers",
-        ),
-        ("layout(binding = 1) buffer M { float v; } m[2];", "m[1].v", "descriptor arrays"),
-        (
-            "layout(binding = 1) buffer M { float v; } m[];",
-            "m[nonuniformEXT(gl_LocalInvocationIndex)].v",
-            "descriptor arrays",
-        ),
-        (
-            """layout(buffer_reference) buffer R;
-            layout(buffer_reference) buffer R { R next; float v; };
-            layout(push_constant) uniform P { R r; };""",
-            "r.next.v",
-            "device addresses",
-        ),
-        ("layout(buffer_reference) buffer R { float v; };", "R(uint64_t(x)).v", "device addresses"),
-    ],
-)
-def test_unsupported_resources_never_reach_the_driver(declaration, value, reason, version):
-    source = f"""{declaration} layout(binding = 0) buffer X {{ float x; }};
-        void main() {{ x = {value}; }}"""
-    extensions = f"EXT_buffer_reference EXT_nonuniform_qualifier {TYPES}"
-    shader = read(glsl(source, version, extensions))
-    assert shader.signatures[0].unsupported == f"it uses {reason}"
-    assert shader.needs <= {"int64"}
-    validate(shader.code)
-    assert "OpVariable" not in disassemble(shader.code)
 
 
 @pytest.mark.parametrize("flags", [(), ("-g",), ("-gVS",)])
@@ -225,9 +188,10 @@ def test_an_unused_image_is_no_obstacle(flags):
         void main() { x[0] = 1; }"""
     shader = read(glsl(source, flags=flags), {0: 8})
     (signature,) = shader.signatures
-    assert ([p.name for p in signature.parameters], signature.unsupported) == (["x"], "")
+    assert [(p.name, p.unused) for p in signature.parameters] == [("unused", True), ("x", False)]
+    assert (signature.unsupported, shader.needs) == ("", set())
     validate(shader.code)
-    assert read(shader.code, {0: 8}).signatures == shader.signatures
+    assert read(shader.code, {0: 8}).signatures[0].local_size == (8, 1, 1)
 
 
 def test_a_uniform_and_a_buffer_at_one_binding():
@@ -265,7 +229,7 @@ def test_interface_repair(version):
 
 def test_repair_follows_calls_and_keeps_kernels_apart():
     shader = read(assemble(THREE_KERNELS, "1.4"))
-    assert shader.repaired == ("number", "double")
+    assert shader.repaired == ("number", "double", "paint")
     validate(shader.code)
     assert '"number" %gl_GlobalInvocationID %a\n' in disassemble(shader.code)
     assert '"double" %gl_GlobalInvocationID %a %b\n' in disassemble(shader.code)

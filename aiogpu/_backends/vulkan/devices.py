@@ -44,6 +44,7 @@ class Physical:
         self.uuid = str(uuid.UUID(bytes=bytes(ffi.buffer(ids.deviceUUID))))
         third = self._query("Maintenance3Properties", "MAINTENANCE_3_PROPERTIES")
         self.max_allocation: int = third.maxMemoryAllocationSize
+        self._max_in_set: int = third.maxPerSetDescriptors
         if "local_size_id" in self.features.names:
             fourth = self._query("Maintenance4Properties", "MAINTENANCE_4_PROPERTIES")
             self.max_allocation = min(self.max_allocation, fourth.maxBufferSize)
@@ -72,6 +73,11 @@ class Physical:
         )
         return struct
 
+    def _max_descriptors(self, kind: str) -> int:
+        """One limit is for a stage and one for the whole layout, and either may be the lower."""
+        names = (f"maxPerStageDescriptor{kind}", f"maxDescriptorSet{kind}")
+        return int(min(getattr(self.limits, name) for name in names))
+
     def describe(self) -> DeviceInfo:
         properties, limits = self.properties, self.limits
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
@@ -89,6 +95,12 @@ class Physical:
             max_local_size=tuple(limits.maxComputeWorkGroupSize),
             max_local_items=limits.maxComputeWorkGroupInvocations,
             max_local_memory=limits.maxComputeSharedMemorySize,
+            max_buffers=self._max_descriptors("StorageBuffers"),
+            max_uniforms=self._max_descriptors("UniformBuffers"),
+            max_sampled_images=self._max_descriptors("SampledImages"),
+            max_storage_images=self._max_descriptors("StorageImages"),
+            max_samplers=self._max_descriptors("Samplers"),
+            max_resources=min(limits.maxPerStageResources, self._max_in_set),
         )
         return DeviceInfo(
             backend="vulkan",

@@ -5,7 +5,21 @@ from typing import Any
 from aiogpu._backends.vulkan.api import Structs, ffi, lib, vk
 
 _NEVER = (9, 9)
-_CORE = {"shaderFloat64": "float64", "shaderInt64": "int64", "shaderInt16": "int16"}
+_CORE = {
+    "shaderFloat64": "float64",
+    "shaderInt64": "int64",
+    "shaderInt16": "int16",
+    "imageCubeArray": "cube_arrays",
+    "shaderImageGatherExtended": "image_gather_extended",
+    "shaderResourceMinLod": "image_min_lod",
+    "shaderStorageImageExtendedFormats": "image_extended_formats",
+    "shaderStorageImageReadWithoutFormat": "image_read_without_format",
+    "shaderStorageImageWriteWithoutFormat": "image_write_without_format",
+    "shaderUniformBufferArrayDynamicIndexing": "dynamic_uniform_arrays",
+    "shaderSampledImageArrayDynamicIndexing": "dynamic_sampled_image_arrays",
+    "shaderStorageBufferArrayDynamicIndexing": "dynamic_buffer_arrays",
+    "shaderStorageImageArrayDynamicIndexing": "dynamic_storage_image_arrays",
+}
 # Struct, structure type, the version that has it, the extension that had it before, its fields.
 _GROUPS: list[tuple[str, str, tuple[int, int], str, dict[str, str]]] = [
     (
@@ -66,6 +80,24 @@ _GROUPS: list[tuple[str, str, tuple[int, int], str, dict[str, str]]] = [
         {"uniformBufferStandardLayout": "uniform_standard_layout"},
     ),
     (
+        "BufferDeviceAddressFeatures", "BUFFER_DEVICE_ADDRESS_FEATURES", (1, 2),
+        "VK_KHR_buffer_device_address", {"bufferDeviceAddress": "device_addresses"},
+    ),
+    (
+        "DescriptorIndexingFeatures", "DESCRIPTOR_INDEXING_FEATURES", (1, 2),
+        "VK_EXT_descriptor_indexing",
+        {
+            "shaderUniformTexelBufferArrayDynamicIndexing": "dynamic_sampled_texel_arrays",
+            "shaderStorageTexelBufferArrayDynamicIndexing": "dynamic_storage_texel_arrays",
+            "shaderUniformBufferArrayNonUniformIndexing": "nonuniform_uniform_arrays",
+            "shaderSampledImageArrayNonUniformIndexing": "nonuniform_sampled_image_arrays",
+            "shaderStorageBufferArrayNonUniformIndexing": "nonuniform_buffer_arrays",
+            "shaderStorageImageArrayNonUniformIndexing": "nonuniform_storage_image_arrays",
+            "shaderUniformTexelBufferArrayNonUniformIndexing": "nonuniform_sampled_texel_arrays",
+            "shaderStorageTexelBufferArrayNonUniformIndexing": "nonuniform_storage_texel_arrays",
+        },
+    ),
+    (
         "Maintenance4Features", "MAINTENANCE_4_FEATURES", (1, 3), "VK_KHR_maintenance4",
         {"maintenance4": "local_size_id"},
     ),
@@ -90,7 +122,13 @@ _GROUPS: list[tuple[str, str, tuple[int, int], str, dict[str, str]]] = [
             "shaderBufferFloat32AtomicAdd": "float32_atomic_add",
             "shaderSharedFloat32Atomics": "float32_shared_atomics",
             "shaderSharedFloat32AtomicAdd": "float32_shared_atomic_add",
+            "shaderImageFloat32Atomics": "float32_image_atomics",
+            "shaderImageFloat32AtomicAdd": "float32_image_atomic_add",
         },
+    ),
+    (
+        "ShaderImageAtomicInt64FeaturesEXT", "SHADER_IMAGE_ATOMIC_INT64_FEATURES_EXT", _NEVER,
+        "VK_EXT_shader_image_atomic_int64", {"shaderImageInt64Atomics": "int64_image_atomics"},
     ),
 ]  # fmt: skip
 _SUBGROUP = (

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from aiogpu._backends.artifacts import Part, Target
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.signature import Signature
-from aiogpu._languages.spirv import read
+from aiogpu._languages.spirv import Offer, read
 
 Constants = Mapping[str | int, bool | int | float] | Iterable[tuple[str | int, bool | int | float]]
 
 
 def make_part(spirv: bytes, constants: Constants, target: Target) -> tuple[Part, tuple[str, ...]]:
     """The part, still without pipeline data, and warnings for the user."""
-    shader = read(spirv, dict(constants))
+    shader = read(spirv, dict(constants), _offer(target))
     if shader.version > tuple(target.spirv_version):
         has, takes = (".".join(map(str, pair)) for pair in (shader.version, target.spirv_version))
         raise UnsupportedError(
@@ -31,6 +31,18 @@ def make_part(spirv: bytes, constants: Constants, target: Target) -> tuple[Part,
         for name in shader.repaired
     )
     return Part(shader.signatures, shader.code, constants=shader.constants), warnings
+
+
+def _offer(target: Target) -> Offer:
+    limits = {
+        "buffers": target.max_buffers,
+        "uniforms": target.max_uniforms,
+        "sampled_images": target.max_sampled_images,
+        "storage_images": target.max_storage_images,
+        "samplers": target.max_samplers,
+        "resources": target.max_resources,
+    }
+    return Offer(target.features, limits)
 
 
 def check_limits(signature: Signature, local_memory: int, target: Target) -> None:

@@ -125,6 +125,12 @@ def split(words: tuple[int, ...]) -> Iterator[Instruction]:
     raise BuildError(f"The SPIR-V module is over the limit of {MAX_INSTRUCTIONS:,} instructions.")
 
 
+def string(text: str) -> tuple[int, ...]:
+    data = text.encode()
+    count = len(data) // 4 + 1
+    return struct.unpack(f"<{count}I", data.ljust(4 * count, b"\0"))
+
+
 def pack(header: Iterable[int], instructions: Iterable[Instruction]) -> bytes:
     words = list(header)
     for instruction in instructions:

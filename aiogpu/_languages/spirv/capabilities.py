@@ -9,9 +9,24 @@ SHADER, KERNEL, MEMORY_MODEL, ADDRESSES = 1, 6, 5345, 5347
 # Every Vulkan 1.1 device has these.
 _FREE = opcodes("0 1 40 43 44 46 47 49-51 71 4437")
 
-# Only images, descriptor arrays, device addresses and the graphics stages use these. The code that
-# does is removed before a driver sees it, and the capability with it.
-REMOVABLE = opcodes(
+GATHER_EXTENDED, MIN_LOD, READ_WITHOUT_FORMAT, WRITE_WITHOUT_FORMAT = 25, 42, 55, 56
+INT64_IMAGES, NON_UNIFORM = 5016, 5301
+CUBE_ARRAYS = (45, 34)  # sampled, and storage
+# For an index that is not constant, and for one that differs between work-items.
+INDEXING = {
+    "uniform": (28, 5306),
+    "sampler": (29, 5307),
+    "sampled_image": (29, 5307),
+    "combined_image": (29, 5307),
+    "buffer": (30, 5308),
+    "storage_image": (31, 5309),
+    "sampled_texel": (5304, 5311),
+    "storage_texel": (5305, 5312),
+}
+
+# Only images, descriptor arrays, device addresses and the graphics stages use these. Whatever a
+# module declares, a driver sees just those that its working kernels demand.
+ON_DEMAND = opcodes(
     "2 3 23-25 27-37 41 42 45 48 52-57 69 70 4422 4427 4436 4439 4447 5008-5010 5013 5015 5016 "
     "5254 5266 5283 5284 5301-5312 5347 5379"
 )
@@ -22,7 +37,17 @@ _FEATURES = {
     11: "int64",
     12: "int64 int64_atomics",
     22: "int16",
+    25: "image_gather_extended",
+    28: "dynamic_uniform_arrays",
+    29: "dynamic_sampled_image_arrays",
+    30: "dynamic_buffer_arrays",
+    31: "dynamic_storage_image_arrays",
+    34: "cube_arrays",
     39: "int8",
+    42: "image_min_lod",
+    45: "cube_arrays",
+    55: "image_read_without_format",
+    56: "image_write_without_format",
     61: "subgroup_basic",
     62: "subgroup_basic subgroup_vote",
     63: "subgroup_basic subgroup_arithmetic",
@@ -39,8 +64,18 @@ _FEATURES = {
     4448: "storage8",
     4449: "storage8 uniform8",
     4450: "push8",
+    5016: "int64_image_atomics",
+    5304: "dynamic_sampled_texel_arrays",
+    5305: "dynamic_storage_texel_arrays",
+    5306: "nonuniform_uniform_arrays",
+    5307: "nonuniform_sampled_image_arrays",
+    5308: "nonuniform_buffer_arrays",
+    5309: "nonuniform_storage_image_arrays",
+    5311: "nonuniform_sampled_texel_arrays",
+    5312: "nonuniform_storage_texel_arrays",
     5345: "memory_model",
     5346: "memory_model_device_scope",
+    5347: "device_addresses",
     6016: "integer_dot_product",
     6017: "integer_dot_product int8",
     6018: "integer_dot_product",
@@ -87,14 +122,14 @@ def features(capabilities: Collection[int]) -> set[str]:
     return {
         name
         for number in capabilities
-        if number not in _FREE and number not in REMOVABLE
+        if number not in _FREE and number != NON_UNIFORM
         for name in (_FEATURES.get(number) or _foreign_name(number)).split()
     }
 
 
 def foreign(capabilities: Collection[int]) -> str:
     """A list of those that aiogpu knows nothing of, and which may bring unknown instructions."""
-    unknown = set(capabilities) - _FREE - REMOVABLE - _FEATURES.keys()
+    unknown = set(capabilities) - _FREE - ON_DEMAND - _FEATURES.keys()
     if KERNEL in unknown:
         return "OpenCL's kind of SPIR-V"
     return ", ".join(sorted(map(_foreign_name, unknown)))

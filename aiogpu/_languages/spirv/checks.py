@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from aiogpu._errors import BuildError, UnsupportedError
 from aiogpu._languages.limits import MAX_TYPE_DEPTH
-from aiogpu._languages.spirv import grammar
+from aiogpu._languages.spirv import grammar, images
 from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.flow import check_flow
 from aiogpu._languages.spirv.grammar import Opcode, Storage, opcodes
@@ -32,6 +32,7 @@ _LANEWISE = {
     for op in opcodes(ops)
 }
 _ANY_WIDTH = opcodes("109-115 194-196 205")
+_ON_STORAGE_IMAGES = (Opcode.ImageRead, Opcode.ImageWrite, Opcode.ImageTexelPointer)
 _OTHER_CONSTANT_OPERATIONS = opcodes("79 81 82 124 169")
 # How many operands each instruction of GLSL.std.450 takes.
 _GLSL_OPERANDS = {
@@ -76,6 +77,7 @@ class _Checker:
                 opcodes("74 75"), lambda i: self.names_only(i.ids()[:1], Opcode.DecorationGroup)
             ),
             **dict.fromkeys(opcodes("142-146 148"), self.product),
+            **dict.fromkeys(grammar.ON_IMAGES, self.on_image),
             Opcode.ExecutionModeId: self.all_constant,
             Opcode.SpecConstantOp: self.constant_operation,
             Opcode.Variable: self.variable,
@@ -129,6 +131,12 @@ class _Checker:
         elif op == Opcode.TypeMatrix:
             kind, _, rows = self.lanes(words[1])
             fits = kind == _FLOAT and rows > 1 and 2 <= words[2] <= 4
+        elif op == Opcode.TypeImage:
+            image = images.Image(*words[:8])
+            fits = self.kind(image.texel) in (_INT, _FLOAT) and image.sampled in (1, 2)
+            fits = fits and image.arrayed < 2 and image.format < len(images.FORMATS)
+        elif op == Opcode.TypeSampledImage:
+            fits = self.kind(words[1]) == Opcode.TypeImage
         elif op == Opcode.TypeStruct or op in grammar.ARRAYS:
             kinds = [self.kind(id) for id in parts]
             fits = Opcode.TypeVoid not in kinds and Opcode.TypeFunction not in kinds
@@ -290,6 +298,10 @@ class _Checker:
             and all(self.kind(self.type(id)) == _INT for id in (scope, semantics))
             and all(self.type(id) == type for id in rest[-1:])
         )
+
+    def on_image(self, instruction: Instruction) -> bool:
+        image = images.operand_of(self.module, instruction)
+        return image is not None and (image.storage or instruction.op not in _ON_STORAGE_IMAGES)
 
     def barrier(self, instruction: Instruction) -> bool:
         operands = (self.defined[id] for id in instruction.words)

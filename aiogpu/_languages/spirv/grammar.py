@@ -53,8 +53,10 @@ class Opcode(IntEnum):
     FunctionEnd = 56
     FunctionCall = 57
     Variable = 59
+    ImageTexelPointer = 60
     Load = 61
     Store = 62
+    CopyMemory = 63
     AccessChain = 65
     InBoundsAccessChain = 66
     ArrayLength = 68
@@ -68,6 +70,10 @@ class Opcode(IntEnum):
     CompositeExtract = 81
     CompositeInsert = 82
     CopyObject = 83
+    SampledImage = 86
+    ImageGather = 96
+    ImageRead = 98
+    ImageWrite = 99
     UConvert = 113
     SConvert = 114
     VectorTimesScalar = 142
@@ -103,6 +109,7 @@ class Storage(IntEnum):
     Private = 6
     Function = 7
     PushConstant = 9
+    Image = 11
     StorageBuffer = 12
     PhysicalStorageBuffer = 5349
 
@@ -116,6 +123,7 @@ class Decoration(IntEnum):
     MatrixStride = 7
     BuiltIn = 11
     NonWritable = 24
+    NonReadable = 25
     Binding = 33
     DescriptorSet = 34
     Offset = 35
@@ -218,6 +226,9 @@ CONSTANTS = opcodes("41-44 46 48-52")
 TERMINATORS = opcodes("249-255 4416")
 ATOMICS = opcodes("227-230 232-242 5614 5615 6035")
 ARRAYS = frozenset({Opcode.TypeArray, Opcode.TypeRuntimeArray})
+CHAINS = frozenset({Opcode.AccessChain, Opcode.InBoundsAccessChain})
+ON_IMAGES = opcodes("60 86-100 103-107 305-315 320")  # their first operand is one
+ON_ONE_ID = opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
 EXTENDED = frozenset({Opcode.ExtInst, Opcode.ExtInstWithForwardRefs})
 ANNOTATIONS = opcodes("71-75 332 5632 5633")
 

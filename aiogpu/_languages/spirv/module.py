@@ -12,6 +12,7 @@ WHOLE = -1  # in place of a member's index: the id itself
 
 _KEPT = frozenset(Decoration)
 _WITH_NUMBER = grammar.opcodes("1 6 7 11 33-35")  # the kept decorations that carry one
+_HLSL_AND_SLANG = (5, 11)
 _NO_CODE = frozenset({Opcode.Nop, Opcode.Line, Opcode.NoLine})
 
 
@@ -35,6 +36,7 @@ class SpirvModule:
         self.entries: list[Instruction] = []
         self.modes: dict[int, list[Instruction]] = {}
         self.capabilities: set[int] = set()
+        self.is_from_hlsl = False  # or from Slang
         self.forward_pointers: set[int] = set()
         self.names: dict[tuple[int, int], str] = {}
         self._decorations: dict[tuple[int, int], dict[int, int]] = {}
@@ -132,6 +134,8 @@ class SpirvModule:
             self.entries.append(instruction)
         elif op in (Opcode.ExecutionMode, Opcode.ExecutionModeId):
             self.modes.setdefault(words[0], []).append(instruction)
+        elif op == Opcode.Source:
+            self.is_from_hlsl |= words[0] in _HLSL_AND_SLANG
         elif op == Opcode.Name:
             self.names[words[0], WHOLE] = instruction.text
         elif op == Opcode.MemberName:

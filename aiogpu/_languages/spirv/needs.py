@@ -21,7 +21,7 @@ _EXTENDED_TYPES = {
 
 
 def needs(module: SpirvModule, instructions: Iterable[Instruction]) -> set[str]:
-    found = capabilities.features(module.capabilities)
+    found = capabilities.features(module.capabilities - capabilities.ON_DEMAND)
     announced = frozenset(found)
     for item in instructions:
         op = item.op
@@ -31,7 +31,7 @@ def needs(module: SpirvModule, instructions: Iterable[Instruction]) -> set[str]:
             if (type.op, *type.words[1:2]) in _EXTENDED_TYPES:
                 found.add("subgroup_extended_types")
         elif op in grammar.ATOMICS:
-            found.update(_atomic_needs(module, item))
+            found.update(atomic_needs(module, item, on_images=False))
         elif op in (Opcode.TypeInt, Opcode.TypeFloat):
             # glslang forgets the capability of a type that only a constant has.
             width = item.words[1]
@@ -53,15 +53,17 @@ def needs(module: SpirvModule, instructions: Iterable[Instruction]) -> set[str]:
     return found
 
 
-def _atomic_needs(module: SpirvModule, atomic: Instruction) -> Iterator[str]:
-    """Vulkan offers atomics in shared memory apart from those in buffers."""
+def atomic_needs(module: SpirvModule, atomic: Instruction, on_images: bool) -> Iterator[str]:
+    """Vulkan offers atomics in buffers, in shared memory and in images apart."""
     pointer = atomic.words[0 if atomic.op == Opcode.AtomicStore else 2]
-    type = module.pointee(pointer)
-    shared = "shared_" * (module.type_of(pointer).words[1] == Storage.Workgroup)
+    type, storage = module.pointee(pointer), module.type_of(pointer).words[1]
+    if on_images != (storage == Storage.Image):
+        return
+    place = "image_" if on_images else "shared_" * (storage == Storage.Workgroup)
     if type.op == Opcode.TypeInt:
         if type.words[1] == 64:
-            yield f"int64_{shared}atomics"
+            yield f"int64_{place}atomics"
     elif atomic.op in _PLAIN_ATOMICS:
-        yield f"float{type.words[1]}_{shared}atomics"
+        yield f"float{type.words[1]}_{place}atomics"
     elif atomic.op == _FLOAT_ADD:
-        yield f"float{type.words[1]}_{shared}atomic_add"
+        yield f"float{type.words[1]}_{place}atomic_add"

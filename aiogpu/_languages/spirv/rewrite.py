@@ -2,26 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from aiogpu._languages.spirv import capabilities, grammar
+from aiogpu._languages.spirv import binary, capabilities, grammar
 from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
 from aiogpu._languages.spirv.kernels import EntryPoint
 from aiogpu._languages.spirv.module import SpirvModule
 
-# The extensions of the capabilities that are removed.
-_REMOVABLE_EXTENSIONS = frozenset(
-    {
-        "SPV_EXT_demote_to_helper_invocation",
-        "SPV_EXT_descriptor_indexing",
-        "SPV_EXT_mesh_shader",
-        "SPV_EXT_physical_storage_buffer",
-        "SPV_EXT_shader_image_int64",
-        "SPV_KHR_physical_storage_buffer",
-    }
-)
+_INDEXING = "SPV_EXT_descriptor_indexing"
+# The extensions that go unless one of these capabilities is demanded.
+_EXTENSIONS = {
+    "SPV_AMD_gpu_shader_half_float_fetch": frozenset(),
+    "SPV_AMD_shader_image_load_store_lod": frozenset(),
+    "SPV_AMD_texture_gather_bias_lod": frozenset(),
+    "SPV_EXT_demote_to_helper_invocation": frozenset(),
+    "SPV_EXT_mesh_shader": frozenset(),
+    "SPV_EXT_physical_storage_buffer": frozenset({capabilities.ADDRESSES}),
+    "SPV_EXT_shader_image_int64": frozenset({capabilities.INT64_IMAGES}),
+    "SPV_KHR_physical_storage_buffer": frozenset({capabilities.ADDRESSES}),
+    _INDEXING: grammar.opcodes("5301-5312"),
+}
 _LAST_KNOWN_LANGUAGE = 5  # HLSL
 _NAMES = (Opcode.Name, Opcode.MemberName)
-_ON_ONE_ID = grammar.opcodes("5 6 39 71 72 332 5632 5633")  # names and decorations
 
 
 def missing(module: SpirvModule, kernel: EntryPoint) -> list[int]:
@@ -33,21 +34,36 @@ def missing(module: SpirvModule, kernel: EntryPoint) -> list[int]:
     return [id for id in kernel.variables if id not in listed and _is_interface(module, id)]
 
 
-def rewrite(module: SpirvModule, kernels: Sequence[EntryPoint]) -> list[Instruction]:
+def rewrite(
+    module: SpirvModule, kernels: Sequence[EntryPoint], demanded: set[int], prune: bool
+) -> list[Instruction]:
+    """`demanded` are the capabilities of the working kernels, among those that come on demand."""
     if (
-        len(kernels) < len(module.entries)
+        prune
+        or len(kernels) < len(module.entries)
         or any(kernel.signature.unsupported for kernel in kernels)
-        or not capabilities.REMOVABLE.isdisjoint(module.capabilities)
+        or (module.capabilities & capabilities.ON_DEMAND) - demanded
     ):
-        items = list(_prune(module, kernels))
+        items = list(_prune(module, kernels, demanded))
     else:
         entries = {kernel.entry.at: _entry(module, kernel) for kernel in kernels}
         items = [entries.get(item.at, item) for item in module.instructions]
+    _declare(items, demanded - module.capabilities, module.version)
     if any(_renames(module, item) for item in items if item.op == Opcode.CopyLogical):
         # Mesa 22 refuses to copy between structs whose names differ, as Slang's do.
         structs = {item.result for item in items if item.op == Opcode.TypeStruct}
         items = [item for item in items if item.op not in _NAMES or item.words[0] not in structs]
     return list(map(_plain_source, items))
+
+
+def _declare(items: list[Instruction], added: set[int], version: tuple[int, int]) -> None:
+    """Compilers leave some out, above all those for indexing."""
+    new = [Instruction(Opcode.Capability, (number,)) for number in sorted(added)]
+    has_extension = any(item.op == Opcode.Extension and item.text == _INDEXING for item in items)
+    if added & _EXTENSIONS[_INDEXING] and version < (1, 5) and not has_extension:
+        new.append(Instruction(Opcode.Extension, binary.string(_INDEXING)))
+    end = next(at for at, item in enumerate(items) if item.op != Opcode.Capability)
+    items[end:end] = new
 
 
 def _renames(module: SpirvModule, copy: Instruction) -> bool:
@@ -84,10 +100,12 @@ def _entry(module: SpirvModule, kernel: EntryPoint) -> Instruction:
     return Instruction(Opcode.EntryPoint, (*start, *interface), entry.at)
 
 
-def _prune(module: SpirvModule, kernels: Sequence[EntryPoint]) -> Iterator[Instruction]:
+def _prune(
+    module: SpirvModule, kernels: Sequence[EntryPoint], demanded: set[int]
+) -> Iterator[Instruction]:
     """Keep only what the working kernels need.
 
-    A capability holds for a whole module, so one kernel's image or device address would make the
+    A capability holds for a whole module, so one kernel that the device can't run would make the
     driver refuse them all. Such a kernel stays as an empty one.
     """
     working = [kernel for kernel in kernels if not kernel.signature.unsupported]
@@ -110,30 +128,30 @@ def _prune(module: SpirvModule, kernels: Sequence[EntryPoint]) -> Iterator[Instr
             if item.at in entries:
                 yield entries[item.at]
         elif op == Opcode.Capability:
-            if words[0] not in capabilities.REMOVABLE:
+            if words[0] not in capabilities.ON_DEMAND or words[0] in demanded:
                 yield item
             elif capabilities.SHADER not in module.capabilities:
                 yield Instruction(op, (capabilities.SHADER,))  # which the removed one implied
-        elif op == Opcode.MemoryModel:
+        elif op == Opcode.MemoryModel and capabilities.ADDRESSES not in demanded:
             yield Instruction(op, (0, words[1]))  # logical addressing
         elif op in (Opcode.GroupDecorate, Opcode.GroupMemberDecorate):
             step = 1 if op == Opcode.GroupDecorate else 2
             targets = (words[at : at + step] for at in range(1, len(words), step))
             kept = (word for target in targets if target[0] in live for word in target)
             yield Instruction(op, (words[0], *kept))
-        elif _stays(item, live, starts):
+        elif _stays(item, live, starts, demanded):
             yield item
     yield from code
 
 
-def _stays(item: Instruction, live: set[int], starts: set[int]) -> bool:
+def _stays(item: Instruction, live: set[int], starts: set[int], demanded: set[int]) -> bool:
     if item.op in (Opcode.ExecutionMode, Opcode.ExecutionModeId):
         return item.words[0] in starts
     if item.op == Opcode.Extension:
-        return item.text not in _REMOVABLE_EXTENSIONS
+        return item.text not in _EXTENSIONS or not demanded.isdisjoint(_EXTENSIONS[item.text])
     if item.op == Opcode.Decorate and item.words[1] == Decoration.NonUniform:
-        return False
-    if item.op in _ON_ONE_ID:
+        return capabilities.NON_UNIFORM in demanded and item.words[0] in live
+    if item.op in grammar.ON_ONE_ID:
         return live.issuperset(item.ids())
     return not item.result or item.result in live
 

@@ -10,7 +10,7 @@ from aiogpu._languages.limits import MAX_TYPE_MEMBERS
 from aiogpu._languages.signature import StructMember, Type
 from aiogpu._languages.spirv import grammar
 from aiogpu._languages.spirv.binary import Instruction
-from aiogpu._languages.spirv.grammar import Decoration, Opcode
+from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
 from aiogpu._languages.spirv.module import SpirvModule
 
 MAX_NAME = 255
@@ -70,6 +70,7 @@ class Layouts:
         self._length = length
         self._known: dict[tuple[int, bool, int, bool], Layout] = {}
         self._packed: dict[int, int] = {}
+        self._readonly: dict[int, bool] = {}
 
     def of(self, id: int, uniform: bool, matrix_stride: int = 0, row_major: bool = False) -> Layout:
         """A matrix's layout is given by the member that holds it, so it is handed down."""
@@ -90,6 +91,8 @@ class Layouts:
                 layout = self._array(type, self.of(type.words[1], *key[1:]), uniform)
             elif type.op == Opcode.TypeStruct:
                 layout = self._struct(type, uniform)
+            elif type.op == Opcode.TypePointer and type.words[1] == Storage.PhysicalStorageBuffer:
+                layout = Layout(self._address(self._module.defined[type.words[2]]), 8, 8, 8)
             else:
                 raise type.error("is in a block, where it has no layout")
             # Types share parts, so a few lines can stand for a tree too large to write out.
@@ -112,10 +115,31 @@ class Layouts:
                 size = self._length(type) * self.packed_size(type.words[1])
             elif type.op == Opcode.TypeStruct:
                 size = sum(map(self.packed_size, type.words[1:]))
+            elif type.op == Opcode.TypePointer:
+                size = 8
             else:
                 size = 4  # Vulkan counts a bool as 32 bits
             self._packed[id] = size
         return self._packed[id]
+
+    def is_readonly(self, block: Instruction) -> bool:
+        if block.result not in self._readonly:
+            marks = (self._module.decorations(block.result, i) for i in range(len(block.words) - 1))
+            self._readonly[block.result] = all(Decoration.NonWritable in each for each in marks)
+        return self._readonly[block.result]
+
+    def _address(self, target: Instruction) -> Type:
+        """Only the name of what it leads to is looked at, since that may lead back here."""
+        module, name = self._module, "void*"
+        is_struct = target.op == Opcode.TypeStruct
+        if is_struct:
+            name = _SLANG_LAYOUT.sub("", module.name(target.result)[:MAX_NAME]) or "struct"
+            # In GLSL, a block's name stands for the reference to it.
+            name += "*" * (Decoration.Block not in module.decorations(target.result))
+        elif target.op in (Opcode.TypeInt, Opcode.TypeFloat, Opcode.TypeVector):
+            name = f"{self.of(target.result, False).type.name}*"
+        readonly = is_struct and len(target.words) > 1 and self.is_readonly(target)
+        return Type("scalar", name, 8, "u8", address="readonly" if readonly else "writable")
 
     def _vector(self, type: Instruction) -> Layout:
         scalar, count = self.of(type.words[1], False).type, type.words[2]
