@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._backends.registry import LANGUAGES, descriptor_for_language, descriptor_of
+from aiogpu._building.languages import refuse_wgsl
 from aiogpu._building.request import Settings, Source
 from aiogpu._errors import ArgumentError, UnsupportedError
 
@@ -23,6 +24,7 @@ def make_source(
     options: Any,
     instances: Any = (),
 ) -> Source:
+    refuse_wgsl(language)
     if language is not None and (not isinstance(language, str) or language not in LANGUAGES):
         raise ArgumentError(f"`language` is one of {list(LANGUAGES)} or None, not {language!r}")
     if language is not None and language not in descriptor_of(backend).languages:

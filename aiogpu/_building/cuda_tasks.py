@@ -36,18 +36,21 @@ class CudaTasks:
         return Linker()
 
     def build(self, request: Message) -> Message:
-        (bundle,), _ = unpack_bundles(request)
-        if bundle.language == "cuda":
-            return self._build(bundle, relocatable=False)
-        unit, compiler = shaders.unit_of(bundle), self._compiler
-        reply = pack_built(build_slang(unit, request.fields["constants"], compiler, self._target))
-        reply.fields["stale"] = bool(unit.read_late) or not compiler.is_covered
+        bundles, _ = unpack_bundles(request)
+        first, compiler = bundles[0], self._compiler
+        if first.language == "cuda":
+            return self._build(first, relocatable=False)
+        units, constants = list(map(shaders.unit_of, bundles)), request.fields["constants"]
+        guessed = all(bundle.guessed for bundle in bundles)
+        built = build_slang(units, first.language, guessed, constants, compiler, self._target)
+        reply = pack_built(built)
+        reply.fields["stale"] = any(unit.read_late for unit in units) or not compiler.is_covered
         return reply
 
     def compile(self, request: Message) -> Message:
         """The unit's binary is a whole reply, as a link needs its signatures too."""
         (bundle,), _ = unpack_bundles(request)
-        if bundle.language == "slang":
+        if bundle.language != "cuda":
             return self._check_slang(bundle)
         unit = self._build(bundle, relocatable=True)
         log = to_bytes(unpack_built(unit).log)
@@ -88,7 +91,7 @@ class CudaTasks:
     def _check_slang(self, bundle: Bundle) -> Message:
         _, options = self._compiler.architecture(bundle.options)
         unit = replace(shaders.unit_of(bundle), options=options)
-        log = shaders.check_unit(unit, "slang", SPIRV_VERSION)
+        log = shaders.check_unit(unit, bundle.language, SPIRV_VERSION, bundle.guessed)
         return Message({"stale": bool(unit.read_late)}, (b"", to_bytes(log)))
 
     def _build(self, bundle: Bundle, relocatable: bool) -> Message:

@@ -144,7 +144,7 @@ class Walk:
         beside = os.path.dirname(includer)
         folders = [beside] if os.path.isabs(includer) else []
         # Slang takes a file beside a header on disk before any other.
-        if self._language == "slang" and depth > 1 and folders:
+        if self._language in ("hlsl", "slang") and depth > 1 and folders:
             index = self._on_disk(beside, wanted, depth)
             if index is not None:
                 return index

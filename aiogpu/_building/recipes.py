@@ -9,6 +9,7 @@ from aiogpu._building.bundle import Bundle, pack_bundles
 from aiogpu._building.failures import merge_logs
 from aiogpu._building.grouping import group
 from aiogpu._building.keys import digest, surroundings_key
+from aiogpu._building.languages import TITLES, shared_language
 from aiogpu._building.message import MalformedError, Message
 from aiogpu._building.nvrtc.locate import toolkit_identity
 from aiogpu._building.pool import shared_pool
@@ -57,6 +58,8 @@ def identify(bundle: Bundle, backend: str, device: str) -> TranslationUnit:
     compiler = "" if bundle.language in ("opencl", "cuda") else compiler_identity(bundle.language)
     if descriptor_of(backend).toolchain.driver_language == "cuda":
         compiler += toolkit_identity()
+    if bundle.language == "hlsl" and bundle.guessed:  # it may be read as Slang
+        compiler += " guessed"
     surroundings = surroundings_key(device, compiler, bundle)
     return TranslationUnit(bundle, surroundings, digest(surroundings, bundle.main.data))
 
@@ -83,6 +86,10 @@ def _unpack_output(message: Message) -> tuple[bytes, str, tuple[str, ...]]:
         raise MalformedError("not a compiler's output") from error
 
 
+def _unpack_translation(message: Message) -> tuple[bytes, str, list[str]]:
+    return *_unpack_output(message)[:2], message.fields.get("warnings", [])
+
+
 def choose_recipe(
     backend: str, units: list[TranslationUnit], settings: Settings, *, link: bool
 ) -> Recipe:
@@ -102,6 +109,13 @@ def choose_recipe(
 
 def _names(units: list[TranslationUnit]) -> str:
     return " + ".join(dict.fromkeys(unit.bundle.main.name for unit in units))
+
+
+def _refuse_link_options(language: str, settings: Settings) -> None:
+    if settings.link_options:
+        raise UnsupportedError(
+            f"{TITLES[language]} has no linker options: pass options= to gpu.compile"
+        )
 
 
 class _OpenCLSourceRecipe:
@@ -162,11 +176,12 @@ class _CudaRecipe:
     """One part. Each further one would have NVRTC read the headers again, which is most of it."""
 
     def __init__(self, units: list[TranslationUnit], settings: Settings, link: bool) -> None:
-        if any(unit.bundle.language == "slang" for unit in units):
-            if len(units) > 1 or settings.link_options:
+        if (language := shared_language([unit.bundle for unit in units])) != "cuda":
+            if language == "slang" and len(units) > 1:
                 raise UnsupportedError(
                     "Slang units can't be linked. Pass the others as `headers`, and import them."
                 )
+            _refuse_link_options(language, settings)
             link = False
         elif settings.constants:
             raise UnsupportedError(
@@ -185,7 +200,8 @@ class _CudaRecipe:
             fields = {"do": "link", "names": names, "options": self._options}
             request = Message(fields, tuple(unit.binary for unit in self._units))
         else:
-            request = pack_bundles([self._units[0].bundle], do="build", constants=self._constants)
+            bundles = [unit.bundle for unit in self._units]
+            request = pack_bundles(bundles, do="build", constants=self._constants)
         return [Piece(digest("part", self.key), (0,), (), request)]
 
     def excerpt(self, shop: Workshop, piece: Piece, names: Sequence[str]) -> Message | None:
@@ -196,9 +212,8 @@ class _ShaderRecipe:
     """Source to SPIR-V, SPIR-V to signatures, then pipelines for groups of entry points."""
 
     def __init__(self, units: list[TranslationUnit], settings: Settings) -> None:
-        if settings.link_options:
-            raise UnsupportedError("GLSL has no linker options: pass options= to gpu.compile")
         self._bundles = [unit.bundle for unit in units]
+        _refuse_link_options(shared_language(self._bundles), settings)
         self._constants = settings.constants
         self._spirv_key = digest("spirv", [unit.key for unit in units])
         self._module: Built | None = None
@@ -221,16 +236,17 @@ class _ShaderRecipe:
         return _pipelines(self._module, names)
 
     async def _read(self, shop: Workshop) -> Built:
-        spirv, log = self._bundles[0].main.data, ""
+        spirv, log, warnings = self._bundles[0].main.data, "", list[str]()
         if self._bundles[0].language != "spirv":
-            found = shop.get(self._spirv_key, _unpack_output)
+            found = shop.get(self._spirv_key, _unpack_translation)
             if found is None:
                 request = pack_bundles(self._bundles, do="translate")
                 reply = await shop.compile(request, self.name)
                 shop.put(self._spirv_key, reply)
-                found = _unpack_output(reply)
-            spirv, log, _ = found
+                found = _unpack_translation(reply)
+            spirv, log, warnings = found
         fields = {"do": "reflect", "name": self.name, "constants": self._constants, "log": log}
+        fields["warnings"] = warnings
         return unpack_built(await shop.read(Message(fields, (spirv,)), self.name))
 
 

@@ -14,7 +14,7 @@ class Source:
     text: str | None = None
     data: bytes | None = None  # SPIR-V, or the bytes of a source file
     path: str | None = None  # absolute
-    language: str | None = None  # "opencl", "glsl", "spirv", "slang" or "cuda"; None to guess
+    language: str | None = None  # one of `LANGUAGES`, or None to guess
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()  # absolute
     headers: tuple[tuple[str, str], ...] = ()  # name and text

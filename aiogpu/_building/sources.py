@@ -16,7 +16,9 @@ from aiogpu._building.request import Source
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.text import CUDA_SIGN, SPIRV_MAGIC, guess_language, strip_comments
 
-_PATH = re.compile(r"[^\n;{#]*\.(?:cl|clh|ocl|cu|cuh|c|h|comp|glsl|slang|hlsl|spv)", re.I)
+_PATH = re.compile(
+    r"[^\n;{#]*\.(?:cl|clh|ocl|cu|cuh|c|h|comp|glsl|slang|hlsli?|fxh?|wgsl|spv)", re.I
+)
 
 
 def snapshot(source: Source, backend: str) -> Promise[Bundle]:
@@ -99,7 +101,8 @@ def _guess(text: str, path: str | None, backend: Descriptor) -> str:
         # As with OpenCL C, any other language is suspected only if the code fails to compile.
         if any(CUDA_SIGN.search(strip_comments(each)) for each in slices(text) if "__" in each):
             return usual
-        return "slang" if any(guess_language(each) == "slang" for each in slices(text)) else usual
+        found = {guess_language(each) for each in slices(text)}
+        return next((each for each in ("hlsl", "slang") if each in found), usual)
     # What tells is at the top or among the kernels, which come after any long tables.
     first, *rest = slices(text)
     guesses = (guess_language(each, path) for each in (first, *reversed(rest)))

@@ -8,7 +8,7 @@ from aiogpu._building import shaders
 from aiogpu._building.bundle import unpack_bundles
 from aiogpu._building.message import Message
 from aiogpu._building.records import Built, pack_built, to_bytes, unpack_built
-from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._errors import BuildError
 
 
 class VulkanTasks:
@@ -20,17 +20,16 @@ class VulkanTasks:
     def compile(self, request: Message) -> Message:
         (bundle,), _ = unpack_bundles(request)
         unit = shaders.unit_of(bundle)
-        log = shaders.check_unit(unit, bundle.language, self._target.spirv_version)
+        log = shaders.check_unit(unit, bundle.language, self._target.spirv_version, bundle.guessed)
         return Message({"stale": bool(unit.read_late)}, (b"", to_bytes(log)))
 
     def translate(self, request: Message) -> Message:
         bundles, _ = unpack_bundles(request)
-        language, *others = {bundle.language for bundle in bundles}
-        if others:
-            raise UnsupportedError("GLSL and Slang modules can't be linked together")
+        language, guessed = bundles[0].language, all(bundle.guessed for bundle in bundles)
         units = [shaders.unit_of(bundle) for bundle in bundles]
-        spirv, log = shaders.compile_shader(units, language, self._target.spirv_version)
-        return Message({"stale": any(unit.read_late for unit in units)}, (spirv, to_bytes(log)))
+        made = shaders.translate(units, language, guessed, self._target.spirv_version)
+        fields = {"stale": any(unit.read_late for unit in units), "warnings": made.warnings}
+        return Message(fields, (made.code, to_bytes(made.log)))
 
     def reflect(self, request: Message) -> Message:
         fields = request.fields
@@ -40,7 +39,7 @@ class VulkanTasks:
             if fields["name"] == "<source>":
                 raise
             raise BuildError(f"{fields['name']}: {error}", error.log, error.diagnostics) from error
-        return pack_built(Built(part, fields["log"], warnings))
+        return pack_built(Built(part, fields["log"], (*fields["warnings"], *warnings)))
 
     def precompile(self, request: Message) -> Message:
         built = unpack_built(request)

@@ -23,7 +23,13 @@ _ENOUGH_TO_GUESS = 1 << 20
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A later gpu.build finds the result if its device and options are the same."
     add = parser.add_argument
-    add("files", metavar="FILE", nargs="+", type=Path, help="OpenCL C, CUDA, GLSL, Slang or SPIR-V")
+    add(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        type=Path,
+        help="OpenCL C, CUDA, GLSL, HLSL, Slang or SPIR-V",
+    )
     add("--device", metavar="SELECTOR", help="default: AIOGPU_DEVICE, else the best for each file")
     add("--language", choices=LANGUAGES, help="default: guessed")
     for flag, name, form, kind, meaning in (
@@ -142,7 +148,7 @@ def _selector(path: Path, options: argparse.Namespace) -> str | None:
     if options.device or os.environ.get("AIOGPU_DEVICE", "").strip():
         return options.device or None
     language = options.language or guess_language("", str(path)) or _language_of_code(path)
-    return None if language is None else descriptor_for_language(language).name
+    return descriptor_for_language(language).name if language in LANGUAGES else None
 
 
 def _language_of_code(path: Path) -> str | None:

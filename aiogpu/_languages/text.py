@@ -10,7 +10,7 @@ from charset_normalizer import from_bytes
 from aiogpu._errors import BuildError
 from aiogpu._languages.limits import check_source_size
 
-Language = Literal["opencl", "glsl", "slang", "cuda"]
+Language = Literal["opencl", "glsl", "hlsl", "slang", "cuda", "wgsl"]
 SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # in either byte order
 
 # The repeats are possessive and the closing marks optional, so that no match is ever retried.
@@ -81,20 +81,29 @@ _SUFFIXES: dict[str, Language] = {
     "comp": "glsl",
     "glsl": "glsl",
     "slang": "slang",
-    "hlsl": "slang",
+    "hlsl": "hlsl",
+    "hlsli": "hlsl",
+    "fx": "hlsl",
+    "fxh": "hlsl",
+    "wgsl": "wgsl",
     "cu": "cuda",
     "cuh": "cuda",
 }
 CUDA_SIGN = re.compile(r"\b__(?:global|device)__\b")  # on a CUDA device, this outweighs the others
+_HLSL_SIGN = re.compile(r":\s*+(?:register|packoffset)\s*+\(|\bcbuffer\s++\w")
+_SLANG_SIGN = re.compile(r"^(?:__exported\s++)?(?:import|module|implementing)\s", re.M)
+_STAGE = re.compile(r"\[\s*+shader\s*+\(")
 _SIGNS: tuple[tuple[Language, re.Pattern[str]], ...] = (  # the surest first
     ("slang", re.compile(r"\[\s*+(?:numthreads|shader)\s*+\(")),
     ("glsl", re.compile(r"^[ \t]*+#[ \t]*+version[ \t]++\d", re.M)),
     ("opencl", re.compile(r"\b(?:__kernel|kernel\s++(?:void|__attribute__)|void\s++kernel\s+\w)")),
     ("cuda", re.compile(r"\b__global__\b")),
+    ("wgsl", re.compile(r"@(?:compute\b|(?:workgroup_size|group|binding)\s*+\()")),
     ("glsl", re.compile(r"\blayout\s*+\(\s*+(?:local_size_|std\d|binding|set\b|push_constant)")),
     ("slang", re.compile(r"StructuredBuffer\s*+<|ByteAddressBuffer\b|\bSV_\w|^import\s", re.M)),
     ("opencl", re.compile(r"\b(?:__global|__constant|get_global_id|global\s++\w|OPENCL)")),
     ("glsl", re.compile(r"\bgl_[A-Z]|\b[iu]?vec[234]\b")),
+    ("hlsl", re.compile(rf"\[\s*+NumThreads\s*+\(|{_HLSL_SIGN.pattern}")),
 )
 
 
@@ -103,7 +112,16 @@ def guess_language(text: str, filename: str | None = None) -> Language | None:
     if filename and "." in filename and (found := _SUFFIXES.get(filename.split(".")[-1].lower())):
         return found
     code = strip_comments(text)
-    return next((language for language, sign in _SIGNS if sign.search(code)), None)
+    found = next((language for language, sign in _SIGNS if sign.search(code)), None)
+    # Most Slang is HLSL too. A build sees to it that this guess changes nothing for such a text.
+    if found == "slang" and not _SLANG_SIGN.search(code):
+        return "hlsl" if _HLSL_SIGN.search(code) or not _STAGE.search(code) else found
+    return found
+
+
+def is_surely_hlsl(text: str, filename: str) -> bool:
+    """Whether it was written for Direct3D, by its suffix or by what no other language needs."""
+    return guess_language("", filename) == "hlsl" or bool(_HLSL_SIGN.search(strip_comments(text)))
 
 
 @dataclass(frozen=True)
@@ -140,7 +158,7 @@ def scan_includes(text: str, language: str | None = None) -> Includes:
     names = [quoted or bracketed for _, _, quoted, bracketed, _ in found]
     # What comes next on the search path is known only to the compiler, which also embeds by itself.
     certain = all(names) and not any(row[1] or row[0] in ("include_next", "embed") for row in found)
-    modules = tuple(_IMPORT.findall(code)) if language in (None, "slang") else ()
+    modules = tuple(_IMPORT.findall(code)) if language in (None, "hlsl", "slang") else ()
     names += [name for module in modules for name in module_files(module)]
     computed = tuple(dict.fromkeys(row[4] for row in found if row[4]))
     return Includes(tuple(dict.fromkeys(filter(None, names))), certain, computed, modules)

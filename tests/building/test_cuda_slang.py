@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from aiogpu._arguments.parameters import describe
+from aiogpu._arguments.values import pack
 from aiogpu._building.shaders import ShaderUnit, compile_shader
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.building.cuda_bench import CudaBench
+from tests.conformance import test_hlsl
 
 pytestmark = pytest.mark.needs("cuda", "slangpy")
 ONE = "[numthreads(1, 1, 1)] void k"
@@ -124,5 +126,37 @@ def test_errors(bench):
 def test_one_module_can_be_linked(bench):
     module = bench.compile(f"{ONE}(RWStructuredBuffer<int> y) {{ y[0] = 1; }}")
     assert str(bench.link(module)["k"]) == "k(int *y)"
-    with pytest.raises(UnsupportedError, match="import them"):
+    with pytest.raises(UnsupportedError, match="can't be linked together"):
         bench.link(module, bench.compile("__device__ int f() { return 1; }"))
+    with pytest.raises(UnsupportedError, match="import them"):
+        bench.link(*(bench.compile(f"{ONE}{n}() {{}}", language="slang") for n in range(2)))
+
+
+def test_hlsl_has_its_order_its_counters_and_column_major_matrices(bench):
+    built = bench.build(
+        f"""struct S {{ float2x3 m; row_major float2x3 r; float2x3 a[2]; }};
+        RWStructuredBuffer<S> y : register(u0); StructuredBuffer<float3x2> x : register(t0);
+        cbuffer C : register(b0) {{ float2x3 c; }}; AppendStructuredBuffer<S> list : register(u1);
+        {ONE}() {{ y[0].a[1][1][2] = x[0][2][1] + c[0][1]; list.Append(y[1]); }}"""
+    )["k"]
+    assert (built.unsupported, [p.name for p in built.parameters]) == (
+        "",
+        ["y", "x", "C", "list", "list_counter"],
+    )
+    found = describe(built.parameters)
+    assert [found["y"].dtype[name].shape for name in "mra"] == [(3, 2), (2, 3), (2, 3, 2)]
+    assert (found["x"].dtype.shape, found["list"].dtype) == ((2, 3), found["y"].dtype)
+    packed = pack({"c": ((1, 2, 3), (4, 5, 6))}, built.parameters[2].type)
+    assert np.frombuffer(packed, "f4").tolist() == [1, 4, 2, 5, 3, 6]
+
+
+@pytest.mark.parametrize("name", ["REGISTERS", "PACKING", "MATRICES", "COUNTERS"])
+def test_the_hlsl_that_runs_on_vulkan_builds(bench, name):
+    built = bench.build(getattr(test_hlsl, name))
+    assert not any(each.unsupported for each in built.signatures.values())
+
+
+def test_hlsl_modules_can_be_linked(bench):
+    main = f"int f(); RWStructuredBuffer<int> y : register(u0); {ONE}() {{ y[0] = f(); }}"
+    library = bench.compile("int f() { return 1; }", language="hlsl")
+    assert str(bench.link(bench.compile(main), library)["k"]) == "k(int *y)"

@@ -34,7 +34,7 @@ def _open(info: DeviceInfo, context: object) -> "Backend":
 CUDA = Descriptor(
     name="cuda",
     title="CUDA",
-    languages=("cuda", "slang"),
+    languages=("cuda", "slang", "hlsl"),
     libraries=("torch", "cupy"),
     has_dlpack=True,
     listed_by_default=False,

@@ -79,7 +79,7 @@ def _how_to_isolate(manifest: Path) -> str:
 VULKAN = Descriptor(
     name="vulkan",
     title="Vulkan",
-    languages=("glsl", "spirv", "slang"),
+    languages=("glsl", "spirv", "slang", "hlsl"),
     rounds_up=True,
     binds_by_descriptor=True,
     has_push_constants=True,

@@ -1,6 +1,6 @@
-"""From GLSL, Slang or SPIR-V to a part that a Vulkan device can load."""
+"""From GLSL, HLSL, Slang or SPIR-V to a part that a Vulkan device can load."""
 
-from aiogpu._building.shaders.compiling import check_unit, compile_shader
+from aiogpu._building.shaders.compiling import check_unit, compile_shader, translate
 from aiogpu._building.shaders.locate import compiler_identity
 from aiogpu._building.shaders.part import make_part
 from aiogpu._building.shaders.unit import ShaderUnit, unit_of
@@ -11,5 +11,6 @@ __all__ = [
     "compile_shader",
     "compiler_identity",
     "make_part",
+    "translate",
     "unit_of",
 ]

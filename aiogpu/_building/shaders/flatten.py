@@ -1,4 +1,4 @@
-"""GLSL units and all that they include, as one text that keeps the user's line numbers.
+"""GLSL or HLSL units and all that they include, as one text that keeps the user's line numbers.
 
 The three compilers differ in what they can do: only glslang's command links (and not where one
 unit sets the local size by a constant), and the library in slangpy has no `#include`. One text
@@ -55,7 +55,8 @@ class Flattened:
             self._unit(unit)
         version = max(self._versions, default=_DEFAULT_VERSION)
         extension = "#extension GL_GOOGLE_cpp_style_line_directive : enable\n"
-        self.text = f"#version {version}\n{extension}{''.join(self._out)}"
+        self.body = "".join(self._out)  # all that HLSL has
+        self.text = f"#version {version}\n{extension}{self.body}"
 
     def rename(self, log: str) -> str:
         """The log, with the user's own file names."""

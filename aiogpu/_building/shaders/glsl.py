@@ -29,10 +29,11 @@ def run(
     if any(option.startswith("--target-env") for option in options):
         ours = [word for word in ours if word in ("-V", "-g")]
     # The user's options come last, so that an unfinished one can't swallow ours.
-    return _run_command([compiler.path, *ours, "-o", _OUTPUT, SOURCE, *options], text)
+    return run_command([compiler.path, *ours, "-o", _OUTPUT, SOURCE, *options], text)
 
 
-def _run_command(command: list[str], text: str) -> tuple[bytes | None, str]:
+def run_command(command: list[str], text: str) -> tuple[bytes | None, str]:
+    """Runs it beside a file `SOURCE` with the text."""
     try:
         with tempfile.TemporaryDirectory(prefix="aiogpu-") as folder:
             Path(folder, SOURCE).write_bytes(text.encode())

@@ -9,7 +9,7 @@ from typing import Literal
 
 from aiogpu._errors import UnsupportedError
 
-COMPILED_LANGUAGES = ("glsl", "slang")  # those that `find_compiler` is for
+COMPILED_LANGUAGES = ("glsl", "hlsl", "slang")  # those that `find_compiler` is for
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,17 @@ class ShaderCompiler:
 
 
 def find_compiler(language: str) -> ShaderCompiler:
+    if language != "glsl" and (path := _bundled("slang-compiler")):
+        return ShaderCompiler("slang", path)
     if language == "slang":
-        if path := _bundled("slang-compiler"):
-            return ShaderCompiler("slang", path)
         raise UnsupportedError("Building Slang needs its compiler: install aiogpu's extra [slang]")
-    if path := shutil.which("glslangValidator") or shutil.which("glslang"):
-        return ShaderCompiler("glslang", os.path.abspath(path))
+    if glslang := find_glslang():
+        return glslang
+    if language == "hlsl":
+        raise UnsupportedError(
+            "Building HLSL or Slang needs a compiler: install aiogpu's extra [slang]. For HLSL on "
+            "Vulkan, glslangValidator on the PATH will do too."
+        )
     if path := shutil.which("glslc"):
         return ShaderCompiler("glslc", os.path.abspath(path))
     if path := _bundled("slang-glslang"):
@@ -35,10 +40,17 @@ def find_compiler(language: str) -> ShaderCompiler:
     )
 
 
+def find_glslang() -> ShaderCompiler | None:
+    path = shutil.which("glslangValidator") or shutil.which("glslang")
+    return ShaderCompiler("glslang", os.path.abspath(path)) if path else None
+
+
 def compiler_identity(language: str) -> str:
     """For cache keys: changes whenever the output for this language may."""
     if language == "spirv":
         return "spirv"
+    if language == "hlsl":  # a source may need either
+        return f"{compiler_identity('slang')} {compiler_identity('glsl')}"
     try:
         compiler = find_compiler(language)
         path = os.path.realpath(compiler.path)

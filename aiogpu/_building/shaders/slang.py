@@ -18,7 +18,7 @@ from aiogpu._errors import BuildError, UnsupportedError
 T = TypeVar("T")
 Take = Callable[[ctypes.CDLL, int], T]  # gets the results out of a finished request
 
-_SLANG_SOURCE = 1
+_SLANG_SOURCE, _HLSL_SOURCE = 1, 2
 _COMPUTE = 6
 _UP = re.compile(r"(?:\.\.[/\\])++")
 _MAIN = "aiogpu-source.slang"
@@ -64,7 +64,11 @@ def _session(path: str) -> tuple[ctypes.CDLL, int]:
 
 
 def run(
-    path: str, unit: ShaderUnit, version: tuple[int, int], link: bool
+    path: str,
+    unit: ShaderUnit,
+    version: tuple[int, int],
+    link: bool,
+    take: Take[bytes] | None = None,
 ) -> tuple[bytes | None, str]:
     """The SPIR-V (empty unless `link`), or None; and the log, with the user's file names."""
     options = [*_OPTIONS, *unit.options]
@@ -74,7 +78,7 @@ def run(
         options += ["-profile", f"spirv_{version[0]}_{version[1]}"]
     if not link:
         options.append("-no-codegen")
-    return _run(path, unit, options, (), _take_spirv)
+    return _run(path, unit, options, (), take or take_spirv)
 
 
 def to_cuda(
@@ -142,7 +146,8 @@ def _compile(
                 library.spAddSearchPath(request, os.fsencode(folder))
             for name, value in dict(unit.defines).items():
                 library.spAddPreprocessorDefine(request, name.encode(), value.encode())
-            index = library.spAddTranslationUnit(request, _SLANG_SOURCE, None)
+            language = _HLSL_SOURCE if unit.hlsl else _SLANG_SOURCE
+            index = library.spAddTranslationUnit(request, language, None)
             library.spAddTranslationUnitSourceFile(request, index, os.fsencode(main))
             for name in entries:
                 library.spAddEntryPoint(request, index, name.encode(), _COMPUTE)
@@ -159,7 +164,7 @@ def _code(library: ctypes.CDLL, request: int) -> bytes:
     return ctypes.string_at(code, size.value) if code else b""
 
 
-def _take_spirv(library: ctypes.CDLL, request: int) -> bytes:
+def take_spirv(library: ctypes.CDLL, request: int) -> bytes:
     spirv = _code(library, request)
     return spirv and slang_entries.list_parameters(library, request, spirv)
 

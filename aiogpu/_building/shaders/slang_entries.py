@@ -14,6 +14,8 @@ from aiogpu._languages.spirv.kernels import SLANG_PARAMETERS
 
 FUNCTIONS = {  # the result, then the arguments
     "spGetReflection": (c_void_p, c_void_p),
+    "spReflection_GetParameterCount": (c_uint, c_void_p),
+    "spReflection_GetParameterByIndex": (c_void_p, c_void_p, c_uint),
     "spReflection_getEntryPointCount": (c_size_t, c_void_p),
     "spReflection_getEntryPointByIndex": (c_void_p, c_void_p, c_size_t),
     "spReflectionEntryPoint_getName": (c_char_p, c_void_p),
@@ -57,6 +59,20 @@ def list_parameters(library: ctypes.CDLL, request: int, code: bytes) -> bytes:
     return binary.pack(words[:5], items)
 
 
+def global_names(library: ctypes.CDLL, request: int) -> list[str]:
+    """Of the parameters that no entry point declared, in their order."""
+    reflection = library.spGetReflection(request)
+    return [
+        _name(library, library.spReflection_GetParameterByIndex(reflection, index))
+        for index in range(library.spReflection_GetParameterCount(reflection))
+    ]
+
+
+def _name(library: ctypes.CDLL, parameter: int) -> str:
+    variable = library.spReflectionVariableLayout_GetVariable(parameter)
+    return str((library.spReflectionVariable_GetName(variable) or b"").decode())
+
+
 def _is_part(variable: str, parameter: str) -> bool:
     """A struct of resources becomes a variable for each."""
     return variable == parameter or ("." in parameter and variable.startswith(f"{parameter}."))
@@ -73,8 +89,6 @@ def _declared(library: ctypes.CDLL, request: int) -> dict[str, list[str]]:
             parameter = library.spReflectionEntryPoint_getParameterByIndex(entry, index)
             layout = library.spReflectionVariableLayout_GetTypeLayout(parameter)
             if library.spReflectionTypeLayout_GetParameterCategory(layout) not in _UNBOUND:
-                variable = library.spReflectionVariableLayout_GetVariable(parameter)
-                name = library.spReflectionVariable_GetName(variable) or b""
-                names.append(f"{SLANG_PARAMETERS}.{name.decode()}")
+                names.append(f"{SLANG_PARAMETERS}.{_name(library, parameter)}")
         entries[library.spReflectionEntryPoint_getName(entry).decode()] = names
     return entries

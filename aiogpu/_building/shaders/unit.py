@@ -24,6 +24,12 @@ class ShaderUnit:
     # The disk as it was at the call: for each path, which header was there, if any.
     paths: Mapping[str, str | None] = field(default_factory=dict)
     read_late: list[str] = field(default_factory=list)  # files that no cache key covers
+    hlsl: bool = False  # Slang is to read it as that
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """For quoting in errors."""
+        return {**dict(self.headers), self.name: self.text}
 
     @cached_property
     def _texts(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ functions, they are as good as the kernel's own parameters.
 import re
 from dataclasses import dataclass
 
-from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._errors import BuildError
 from aiogpu._languages.text import LITERAL
 
 _LINE_MARK = re.compile(r"^#line .*\n", re.M)
@@ -36,11 +36,7 @@ class SlangCode:
     def __init__(self, text: str) -> None:
         self._prelude, mark, rest = text.partition("\n#line ")
         code = _LINE_MARK.sub("", mark + rest)
-        if "_MatrixStorage_" in code and "ColMajor" in code:
-            raise UnsupportedError(
-                "On CUDA, matrices in buffers and blocks can't be column_major: leave that out, "
-                "and transpose them."
-            )
+        self.has_column_major = "_MatrixStorage_" in code and "ColMajor" in code
         found = _GLOBALS.search(code)
         self.globals = Declaration(found[1], found[2]) if found else None
         self._code = _GLOBALS.sub("", code)
@@ -54,6 +50,12 @@ class SlangCode:
 
     def members(self, type_name: str) -> list[Declaration]:
         return _declarations(self._structs.get(type_name.strip(" *"), "").split(";"))
+
+    def innermost(self, type_name: str) -> str:
+        """The struct in any arrays, buffers and pointers, or else the type itself."""
+        name = next((w for w in re.findall(r"\w++", type_name) if w in self._structs), type_name)
+        is_box = name.startswith("_Array_") and len(members := self.members(name)) == 1
+        return self.innermost(members[0].type) if is_box else name
 
     def entry(self, name: str) -> str:
         """The function for an entry point. Slang renames `main`."""

@@ -49,8 +49,14 @@ def _read(kind: Json) -> tuple[Type, int]:
         return _vector(read_type(kind["elementType"]), kind["elementCount"])
     if what == "matrix":
         item, rows, columns = read_type(kind["elementType"]), kind["rowCount"], kind["columnCount"]
-        row, alignment = _vector(item, columns)
-        return _array(f"{item.name}{rows}x{columns}", row, rows), alignment
+        name = f"{item.name}{rows}x{columns}"
+        if not kind.get("columnMajor"):
+            row, alignment = _vector(item, columns)
+            return _array(name, row, rows), alignment
+        column, alignment = _vector(item, rows)  # it is still given as a sequence of rows
+        size = (columns - 1) * column.size + item.size
+        row = Type("array", f"{item.name}{columns}", size, "", item, columns, column.size)
+        return Type("array", name, columns * column.size, "", row, rows, item.size), alignment
     if what == "array" and kind.get("elementCount"):
         item, alignment = _read(kind["elementType"])
         return _array(f"{item.name}[{kind['elementCount']}]", item, kind["elementCount"]), alignment

@@ -18,6 +18,11 @@ from aiogpu._languages.signature import Parameter, Signature, Type
 _GLOBALS = "aiogpu_globals"
 _GLOBAL_BLOCK = "globalParams"
 _BLOCKS = ("constantBuffer", "parameterBlock")
+_COUNTER = {
+    "baseShape": "structuredBuffer",
+    "access": "readWrite",
+    "resultType": {"kind": "scalar", "scalarType": "int32"},
+}
 _RENAMED = re.compile(r"_\d++$")
 
 
@@ -141,6 +146,10 @@ class Wrapper:
             for field, declared in _paired(kind["fields"], self._code.members(type_name)):
                 inner = _Place(f"{place.target}.{declared.name}", field["type"], place.root)
                 self._add(f"{name}.{field['name']}", inner, declared.type)
+        elif kind.get("access") in ("append", "consume"):
+            items, counter = (f"{place.target}.{m.name}" for m in self._code.members(type_name))
+            self._places["buffer", name].append(_Place(items, kind, place.root))
+            self._places["buffer", f"{name}_counter"].append(_Place(counter, _COUNTER, place.root))
         elif kind.get("baseShape") in ("structuredBuffer", "byteAddressBuffer"):
             self._places["buffer", name].append(place)
 
@@ -184,10 +193,25 @@ class Wrapper:
 
 
 def wrap(
-    text: str, reflection: Json, signatures: Sequence[Signature], constants: Mapping[str, int]
+    text: str,
+    reflection: Json,
+    signatures: Sequence[Signature],
+    constants: Mapping[str, int],
+    hlsl: bool,
 ) -> tuple[str, tuple[Signature, ...]]:
     """What to give NVRTC for Slang's CUDA `text`, and its kernels. `signatures` are Vulkan's."""
     code = SlangCode(text)
+    if code.has_column_major and not hlsl:  # on Vulkan, Slang gives no such matrix by its rows
+        raise UnsupportedError(
+            "On CUDA, matrices in buffers and blocks can't be column_major: leave that out, "
+            "and transpose them."
+        )
+    if code.has_column_major:
+        if code.globals is not None:
+            _mark_matrices(reflection["parameters"], code.members(code.globals.type), code)
+        for entry in reflection["entryPoints"]:
+            declared = code.parameters(code.entry(entry["name"]))
+            _mark_matrices(entry.get("parameters", ()), declared, code)
     wrappers = [
         Wrapper(
             each, f"aiogpu_{each.name if each.name.isascii() else at}_", code, reflection, constants
@@ -197,6 +221,22 @@ def wrap(
     holder = "template <int N, int A> struct alignas(A) aiogpu_bytes { char bytes[N]; };"
     source = "\n".join([code.as_functions(), holder, *(each.source for each in wrappers)])
     return source, tuple(each.signature for each in wrappers)
+
+
+def _mark_matrices(variables: Sequence[Json], declared: list[Declaration], code: SlangCode) -> None:
+    """Notes which are column-major. Only the names of Slang's C++ types tell."""
+    for variable, each in _paired(variables, declared):
+        kind, name = variable["type"], code.innermost(each.type)
+        if kind.get("access") in ("append", "consume"):
+            name = code.innermost(code.members(name)[0].type)
+        while kind["kind"] != "matrix" and (
+            inner := kind.get("elementType", kind.get("resultType"))
+        ):
+            kind = inner
+        if kind["kind"] == "struct":
+            _mark_matrices(kind["fields"], code.members(name), code)
+        elif kind["kind"] == "matrix":
+            kind["columnMajor"] = "ColMajor" in name
 
 
 def _paired(

@@ -1,0 +1,1 @@
+"""HLSL to SPIR-V, with the same arguments and layouts from either compiler."""
