@@ -284,7 +284,7 @@ def test_the_language_is_guessed(tmp_path):
         assert language_on("cuda", text).language == "cuda"
     assert language_on("opencl", both).language == "opencl"
     assert (
-        language_on("cuda", "// __global__\n[numthreads(1, 1, 1)] void k() {}").language == "slang"
+        language_on("cuda", "// __global__\n[numthreads(1, 1, 1)] void k() {}").language == "hlsl"
     )
     (tmp_path / "k.cuh").write_text("int f();")
     for backend, source in (("vulkan", STORE % 1), ("opencl", tmp_path / "k.cuh")):

@@ -49,7 +49,7 @@ def test_kernels_take_what_they_take_on_vulkan(bench, name):
         buffers = [p for p in signature.parameters if p.kind == "buffer"]
         return (
             (signature.name, signature.local_size, signature.unsupported),
-            [(p.name, p.unused) for p in signature.parameters],
+            [(p.name, p.unused) for p in signature.parameters if p.kind != "image"],
             [(p.name, p.readonly, p.type.size) for p in buffers],
         )
 

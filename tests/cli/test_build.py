@@ -90,6 +90,16 @@ def test_a_chosen_device_is_not_second_guessed(run, monkeypatch):
     assert status == 1 and "no device matches 'abacus'" in err
 
 
+def test_hlsl_goes_to_vulkan_and_wgsl_is_refused(run):
+    Path("k.comp.hlsl").write_text(
+        "RWStructuredBuffer<float> y : register(u0); StructuredBuffer<float> x : register(t0);\n"
+        "[numthreads(8, 1, 1)] void Copy(uint i : SV_DispatchThreadID) { y[i] = x[i]; }"
+    )
+    Path("k.wgsl").write_text("@compute @workgroup_size(1) fn main() {}")
+    status, out, err = run("build", "k.comp.hlsl", "k.wgsl")
+    assert status == 1 and "Copy(float *y, const float *x)" in out and "naga" in err
+
+
 def test_a_kernel_that_cannot_be_launched_says_so(run):
     Path("image.comp").write_text(
         "#version 450\nlayout(binding = 0, r32f) uniform image1D picture;\n"

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from aiogpu._building.shaders import ShaderUnit, compile_shader, locate
+from aiogpu._building.shaders import ShaderUnit, compile_shader, locate, translate
 from aiogpu._languages.spirv import binary
 from tests.conformance.core import one_loop
 
@@ -233,6 +233,14 @@ async def test_errors(compiler):
         spirv('#include "inner.hlsli"', headers={"inner.hlsli": "int f() {\n return nope; }"})
     with pytest.raises(aiogpu.BuildError, match="has no compute shader"):
         spirv("float4 main() : SV_Target { return 1; }")
+
+
+@needs_glslang
+async def test_without_slang_a_guess_goes_to_glslang(monkeypatch):
+    monkeypatch.setattr(locate, "_bundled", lambda name: None)
+    assert translate([ShaderUnit("k", f"{ONE} k() {{}}")], "hlsl", True, (1, 3)).language == "hlsl"
+    with pytest.raises(aiogpu.BuildError, match="If it is Slang, install"):
+        translate([ShaderUnit("k", f"{ONE} k() {{ let n = 1; }}")], "hlsl", True, (1, 3))
 
 
 async def test_no_compiler(monkeypatch):

@@ -67,6 +67,16 @@ def test_an_es_shader_keeps_its_version_first_and_its_lines(notebook):
     assert "cell:5:12: error" in cell.traceback and "version" not in cell.traceback
 
 
+@pytest.mark.parametrize("backend", ["vulkan"], indirect=True)
+@pytest.mark.parametrize("option", ["", "--language hlsl"])
+def test_hlsl(notebook, option):
+    notebook.ok(
+        f"%%aiogpu {option}\nRWStructuredBuffer<int> y : register(u0);\n"
+        "StructuredBuffer<int> x : register(t0);\n[numthreads(1, 1, 1)] void Put() { y[0] = 5; }"
+    )
+    assert result(notebook, "Put") == 5
+
+
 def test_the_loop_turns_during_the_build(notebook, backend):
     watch = """
 async def watch():

@@ -83,6 +83,8 @@ class Wrapper:
         wanted = [each for each in self.signature.parameters if not each.unused or self._key(each)]
         keys = []
         for each in wanted:
+            if each.kind in ("image", "sampler"):
+                raise UnsupportedError("it uses images")
             if (key := self._key(each)) is None:
                 raise UnsupportedError(f"CUDA has no argument for {each.name!r}")
             keys.append(key)
