@@ -13,9 +13,18 @@ import atheris
 
 with atheris.instrument_imports(include=["aiogpu._languages.spirv"]):
     from aiogpu._errors import Error
-    from aiogpu._languages.spirv import read
+    from aiogpu._languages.spirv import Offer, read
 
-from tests.languages.spirv_tools import BUSY, THREE_KERNELS, assemble, from_words, glsl, to_words
+from tests.languages.spirv_tools import (
+    BUSY,
+    RESOURCE_EXTENSIONS,
+    RESOURCES,
+    THREE_KERNELS,
+    assemble,
+    from_words,
+    glsl,
+    to_words,
+)
 
 WIDE = """layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const int64_t N = 2l;
@@ -26,6 +35,10 @@ layout(binding = 1) buffer Y { R r; };
 void main() { x[0] = subgroupAdd(x[1]); }"""
 EXTENSIONS = """EXT_shader_explicit_arithmetic_types EXT_buffer_reference
     KHR_shader_subgroup_arithmetic EXT_shader_subgroup_extended_types_float16"""
+GUESSED = """layout(binding = 0, r32f) uniform image2D a;
+layout(binding = 1, rg32f) uniform image2D b[2];
+void main() { imageStore(a, ivec2(0), imageLoad(b[1], ivec2(0))); }"""
+OFFERS = (Offer(), Offer(frozenset({"device_addresses"}), {"buffers": 4, "resources": 8}))
 CONSTANTS = ({}, {0: 4}, {1: 3}, {"local_size_x": 2, 1: -1})
 
 
@@ -38,9 +51,20 @@ def split(code: bytes) -> tuple[list[int], list[list[int]]]:
     return words[:5], instructions
 
 
+def as_hlsl(code: bytes) -> bytes:
+    """With another language in its OpSource, so that its images' formats count as guesses."""
+    return code.replace(from_words([3 << 16 | 3, 2]), from_words([3 << 16 | 3, 5]))
+
+
 SEEDS = [
     split(code)
-    for code in (glsl(BUSY, "1.6"), glsl(WIDE, "1.5", EXTENSIONS), assemble(THREE_KERNELS))
+    for code in (
+        glsl(BUSY, "1.6"),
+        glsl(WIDE, "1.5", EXTENSIONS),
+        assemble(THREE_KERNELS),
+        glsl(RESOURCES, "1.5", RESOURCE_EXTENSIONS),
+        as_hlsl(glsl(GUESSED)),
+    )
 ]
 
 
@@ -75,14 +99,14 @@ def edited(choice: int, edits: bytes) -> bytes:
 def check(data: bytes) -> None:
     if not data:
         return
-    constants = CONSTANTS[data[0] >> 6]
+    constants, offer = CONSTANTS[data[0] >> 6], OFFERS[data[0] >> 5 & 1]
     for code in (data, edited(data[0], data[1:])):
         try:
-            shader = read(code, constants)
+            shader = read(code, constants, offer)
         except Error:
             continue
         if not constants:  # which may have gone with an unsupported kernel
-            again = read(shader.code)
+            again = read(shader.code, offer=offer)
             assert (again.code, again.repaired) == (shader.code, ())
 
 

@@ -175,3 +175,25 @@ void main() {
     barrier();
     atomicAdd(sums[gl_WorkGroupID.x], uint(tile[0]));
 }"""
+
+
+# The same, of images, arrays of descriptors, device addresses and cooperative matrices.
+RESOURCES = """
+layout(buffer_reference) buffer Node;
+layout(buffer_reference) buffer Node { Node next; float v; };
+layout(binding = 0) uniform image2D canvas;
+layout(binding = 1, r32ui) uniform uimage1D counts[2];
+layout(binding = 2) uniform texture2D layers[];
+layout(binding = 3) uniform sampler plain;
+layout(binding = 4) buffer Rows { float v[]; } rows[];
+layout(push_constant) uniform Push { Node head; int n; };
+void put(image2D to, vec4 v) { imageStore(to, ivec2(n), v); }
+void main() {
+    put(canvas, textureLod(sampler2D(layers[nonuniformEXT(n)], plain), vec2(head.next.v), 0));
+    fcoopmatNV<32, gl_ScopeSubgroup, 8, 8> m;
+    coopMatLoadNV(m, rows[n].v, 0, 8, false);
+    coopMatStoreNV(coopMatMulAddNV(m, m, m) * m[0], rows[0].v, 0, 8, false);
+    imageAtomicAdd(counts[1], 0, m.length());
+}"""
+RESOURCE_EXTENSIONS = """EXT_buffer_reference EXT_nonuniform_qualifier NV_cooperative_matrix
+    EXT_shader_image_load_formatted KHR_memory_scope_semantics"""

@@ -10,6 +10,8 @@ from aiogpu._languages.limits import MAX_SOURCE_SIZE
 from aiogpu._languages.spirv import binary, read
 from tests.languages.spirv_tools import (
     BUSY,
+    RESOURCE_EXTENSIONS,
+    RESOURCES,
     THREE_KERNELS,
     assemble,
     from_words,
@@ -22,10 +24,11 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 
 
 def samples():
-    return [glsl(BUSY), glsl(BUSY, "1.6", flags=("-g0",)), assemble(THREE_KERNELS)]
+    resources = glsl(RESOURCES, "1.5", RESOURCE_EXTENSIONS)
+    return [glsl(BUSY), glsl(BUSY, "1.6", flags=("-g0",)), assemble(THREE_KERNELS), resources]
 
 
-@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("index", range(4))
 def test_a_module_cut_anywhere_is_refused(index):
     code = samples()[index]
     for end in [*range(0, len(code), 4), 1, 21, len(code) - 1]:
@@ -129,6 +132,10 @@ BAD = {
         "body": "%a = OpFunctionCall %void %f %one",
         "functions": function("f"),
     },
+    "OpTypeImage .* valid type": {"declarations": "%i = OpTypeImage %uvec3 2D 0 0 0 1 Unknown"},
+    "OpTypeSampledImage .* valid type": {"declarations": "%i = OpTypeSampledImage %float"},
+    "OpImageWrite .* do not fit": {"body": "OpImageWrite %one %one %one"},
+    "opcode 5361 .* do not fit": {"body": "%a = OpCooperativeMatrixMulAddNV %uint %one %one %one"},
     "Offset 0": block("", "%uint"),
     "different Offset": block(FIRST + "OpMemberDecorate %B 0 Offset 4", "%uint"),
     "overlap": block(FIRST + "OpMemberDecorate %B 1 Offset 8", "%uvec3 %uint"),
@@ -155,7 +162,7 @@ def test_other_dialects_are_named():
     with pytest.raises(UnsupportedError, match="made for OpenCL"):
         read(assemble(module(capabilities="OpCapability Kernel")))
     query = module(capabilities="OpCapability RayQueryKHR", declarations="%q = OpTypeRayQueryKHR")
-    with pytest.raises(UnsupportedError, match="ray_query"):
+    with pytest.raises(UnsupportedError, match="acceleration_structures"):
         read(assemble(query))
     assert read(assemble(module(capabilities="OpCapability !7777"))).needs == {
         "spirv_capability_7777"
@@ -164,7 +171,7 @@ def test_other_dialects_are_named():
 
 def doubling(levels, storage):
     """A type of 2 ** levels numbers."""
-    marks = [f"OpDecorate %t{levels} Block", "OpDecorate %x Binding 0"]
+    marks = [f"OpDecorate %t{levels} Block", "OpDecorate %x Binding 0"] * (storage != "Workgroup")
     types = ["%t0 = OpTypeVector %uint 4"]
     for n in range(1, levels + 1):
         types.append(f"%t{n} = OpTypeStruct %t{n - 1} %t{n - 1}")
@@ -221,7 +228,7 @@ WORDS = st.one_of(st.integers(0, 130), st.integers(0, 2**32 - 1))
 
 
 @seeded
-@given(st.integers(0, 2), st.lists(st.tuples(st.integers(0, 2**16), WORDS), min_size=1, max_size=3))
+@given(st.integers(0, 3), st.lists(st.tuples(st.integers(0, 2**16), WORDS), min_size=1, max_size=3))
 def test_changed_words_give_our_error_or_a_module_that_reads_the_same(index, changes):
     words = to_words(samples()[index])
     for place, word in changes:

@@ -259,6 +259,12 @@ def test_shared_memory_counts_what_is_used_after_specialisation():
     assert read(glsl(source), {"N": 100}).local_memory == {"main": 100 * 16 + 16}
 
 
+def test_shared_blocks_lie_over_each_other():
+    source = """shared A { vec3 a[4]; }; shared B { float b[20]; };
+        void main() { a[0].x = b[1]; }"""
+    assert read(glsl(source, "1.5", "EXT_shared_memory_block")).local_memory == {"main": 80}
+
+
 @pytest.mark.parametrize(
     ("block", "statement", "extensions", "needs"),
     [
@@ -351,3 +357,12 @@ def test_a_type_needs_its_feature_even_without_the_capability():
 def test_the_stored_module_matches_its_source():
     stored = Path(__file__).parents[1] / "conformance" / "three_kernels.spv"
     assert stored.read_bytes()[12:] == assemble(THREE_KERNELS)[12:]  # past the assembler's version
+
+
+def test_the_extension_for_derivatives_is_spelt_as_the_device_knows_it():
+    source = "layout(local_size_x = 4, derivative_group_linearNV) in; void main() {}"
+    code = glsl(source, extensions="NV_compute_shader_derivatives")
+    assert read(code).code == code
+    newer = read(code, offer=Offer(frozenset({"compute_derivatives_khr"}))).code
+    assert b"SPV_KHR_compute_shader_derivatives" in newer
+    assert read(newer, offer=Offer(frozenset({"compute_derivatives_nv"}))).code == code

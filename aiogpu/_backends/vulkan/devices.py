@@ -18,7 +18,9 @@ _PORTABILITY = "VK_KHR_portability_enumeration"
 
 
 class Physical:
-    def __init__(self, handle: Any, index: int, instance_version: tuple[int, int]) -> None:
+    def __init__(
+        self, instance: Any, handle: Any, index: int, instance_version: tuple[int, int]
+    ) -> None:
         self.handle = handle
         self.index = index
         self._structs = structs = Structs()
@@ -40,6 +42,11 @@ class Physical:
         offered = {text(extension.extensionName) for extension in extensions}
         self.features = Features(handle, self.version, offered)
         self.features.add_subgroups(self._query("SubgroupProperties", "SUBGROUP_PROPERTIES"))
+        if "float_controls" in self.features.names:
+            controls = self._query("FloatControlsProperties", "FLOAT_CONTROLS_PROPERTIES")
+            self.features.add_float_controls(controls)
+        if "cooperative_matrix" in self.features.names:
+            self.features.add_matrix_shapes(self._matrix_shapes(instance))
         ids = self._query("IDProperties", "ID_PROPERTIES")
         self.uuid = str(uuid.UUID(bytes=bytes(ffi.buffer(ids.deviceUUID))))
         third = self._query("Maintenance3Properties", "MAINTENANCE_3_PROPERTIES")
@@ -72,6 +79,16 @@ class Physical:
             ),
         )
         return struct
+
+    def _matrix_shapes(self, instance: Any) -> list[Any]:
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+        count = ffi.new("uint32_t *")
+        if query == NULL or query(self.handle, count, NULL) < 0:
+            return []
+        blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+        shapes = self._structs.array("VkCooperativeMatrixPropertiesKHR", [blank] * count[0])
+        return [] if query(self.handle, count, shapes) < 0 else list(shapes)[: count[0]]
 
     def _max_descriptors(self, kind: str) -> int:
         """One limit is for a stage and one for the whole layout, and either may be the lower."""
@@ -160,7 +177,7 @@ def physical_devices() -> list[Physical]:
         return []
     check(result, "starting Vulkan")
     handles = enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance[0])
-    return [Physical(handle, index, version) for index, handle in enumerate(handles)]
+    return [Physical(instance[0], each, index, version) for index, each in enumerate(handles)]
 
 
 def list_devices() -> list[DeviceInfo]:

@@ -58,6 +58,7 @@ def read(
     features = needs(module, instructions) | demand.all_features()
     if any(kernel.scalar_layout for kernel in working):
         features.add("scalar_layout")
+    instructions = rewrite.respell(instructions, offer)
     if guessed:
         instructions = list(images.drop_formats(instructions, guessed))
     header = list(module.header)

@@ -44,7 +44,7 @@ class Instruction:
         words = self.words
         if self.op == Opcode.SpecConstantOp and len(words) > 2:
             inner, optional, repeats = SHAPES.get(words[2], ("", "", False))
-            if not inner.startswith("trv"):
+            if not inner.startswith(("trv", "try")):
                 raise self.error("names no operation on constants")
             required = "trn" + inner[2:]
         letters: Iterable[str] = required
@@ -60,7 +60,7 @@ class Instruction:
             word = words[at]
             at += 1
             taken += 1
-            if letter in "vyla":
+            if letter in "vylaf":
                 self.uses.append((letter, word))
             elif letter == "t":
                 self.type = word
@@ -78,6 +78,10 @@ class Instruction:
                 scopes = (word & 0x18).bit_count()  # MakePointerAvailable and -Visible, a scope
                 self.uses += [("v", id) for id in words[at : at + scopes]]
                 at += scopes
+            elif letter == "x":
+                more = "v" * (word & 1) + "f" * (word >> 1 & 1)  # a view, a function that decodes
+                self.uses += zip(more, words[at:], strict=False)
+                at += len(more)
         extra = taken - len(required)
         if at != end or extra < 0 or (repeats and extra % len(optional)):
             raise self.error("has the wrong number of operands")

@@ -32,6 +32,8 @@ _LANEWISE = {
     for op in opcodes(ops)
 }
 _ANY_WIDTH = opcodes("109-115 194-196 205")
+_HALF_VECTORS = ((_FLOAT, 16, 2), (_FLOAT, 16, 4))
+_OF_ANY_LENGTH = grammar.ARRAYS | grammar.COOPERATIVE_MATRICES
 _ON_STORAGE_IMAGES = (Opcode.ImageRead, Opcode.ImageWrite, Opcode.ImageTexelPointer)
 _OTHER_CONSTANT_OPERATIONS = opcodes("79 81 82 124 169")
 # How many operands each instruction of GLSL.std.450 takes.
@@ -78,7 +80,17 @@ class _Checker:
             ),
             **dict.fromkeys(opcodes("142-146 148"), self.product),
             **dict.fromkeys(grammar.ON_IMAGES, self.on_image),
-            Opcode.ExecutionModeId: self.all_constant,
+            **dict.fromkeys(grammar.REPLICATES, self.replicate),
+            **dict.fromkeys(grammar.MATRIX_LENGTHS, lambda i: self.are_matrices(i.words[2])),
+            **dict.fromkeys(opcodes("4457 5359"), lambda i: self.moves_matrix(i.words[2], i.type)),
+            **dict.fromkeys(
+                opcodes("4458 5360"), lambda i: self.moves_matrix(i.words[0], self.type(i.words[1]))
+            ),
+            **dict.fromkeys(
+                opcodes("4459 5361"),
+                lambda i: self.are_matrices(i.type, *map(self.type, i.words[2:5])),
+            ),
+            Opcode.ExecutionModeId: self.mode,
             Opcode.SpecConstantOp: self.constant_operation,
             Opcode.Variable: self.variable,
             Opcode.Load: lambda i: self.target(i.words[2]) == i.type,
@@ -131,6 +143,8 @@ class _Checker:
         elif op == Opcode.TypeMatrix:
             kind, _, rows = self.lanes(words[1])
             fits = kind == _FLOAT and rows > 1 and 2 <= words[2] <= 4
+        elif op in grammar.COOPERATIVE_MATRICES:
+            fits = self.kind(words[1]) in (_INT, _FLOAT) and self.all_constant(type)
         elif op == Opcode.TypeImage:
             image = images.Image(*words[:8])
             fits = self.kind(image.texel) in (_INT, _FLOAT) and image.sampled in (1, 2)
@@ -166,10 +180,15 @@ class _Checker:
         return type.words[2] if type.op == Opcode.TypePointer else 0
 
     def lanes(self, id: int) -> tuple[int, int, int]:
-        """The kind, width and count of a scalar's or a vector's components."""
+        """The kind, width and count of a scalar's or a vector's components.
+
+        A cooperative matrix has a count of 0.
+        """
         type, count = self.defined[id], 1
         if type.op == Opcode.TypeVector:
             type, count = self.defined[type.words[1]], type.words[2]
+        elif type.op in grammar.COOPERATIVE_MATRICES:
+            type, count = self.defined[type.words[1]], 0
         return type.op, type.words[1] if type.op in (_INT, _FLOAT) else 0, count
 
     def walk(self, id: int, indices: Sequence[int | None]) -> int:
@@ -180,7 +199,7 @@ class _Checker:
                 if index is None or index >= len(type.words) - 1:
                     return 0
                 id = type.words[1 + index]
-            elif type.op in grammar.ARRAYS or (
+            elif type.op in _OF_ANY_LENGTH or (
                 type.op in (Opcode.TypeVector, Opcode.TypeMatrix) and (index or 0) < type.words[2]
             ):
                 id = type.words[1]
@@ -203,6 +222,8 @@ class _Checker:
     def product(self, instruction: Instruction) -> bool:
         """Vectors and matrices, multiplied by each other or by a scalar."""
         types = (instruction.type, *map(self.type, instruction.words[2:]))
+        if instruction.op == Opcode.MatrixTimesScalar and self.are_matrices(types[0]):
+            return types[1:] == (types[0], self.defined[types[0]].words[1])
         result, left, right = shapes = [self.shape(id) for id in types]
         if any(shape[:2] != (_FLOAT, result[1]) for shape in shapes):
             return False
@@ -242,9 +263,27 @@ class _Checker:
             count = length.words[2] if length.op == Opcode.Constant else len(parts)
         elif type.op == Opcode.TypeMatrix:
             count = type.words[2]
+        elif type.op in grammar.COOPERATIVE_MATRICES:
+            return list(map(self.lanes, parts)) == [self.lanes(type.words[1])]
         else:
             return False
         return len(parts) == count and all(id == type.words[1] for id in parts)
+
+    def replicate(self, instruction: Instruction) -> bool:
+        fits = self.walk(instruction.type, [0]) == self.type(instruction.words[2])
+        return fits and (instruction.op not in grammar.CONSTANTS or self.all_constant(instruction))
+
+    def are_matrices(self, *types: int) -> bool:
+        return all(self.kind(type) in grammar.COOPERATIVE_MATRICES for type in types)
+
+    def moves_matrix(self, pointer: int, matrix: int) -> bool:
+        return bool(self.target(pointer)) and self.are_matrices(matrix)
+
+    def mode(self, mode: Instruction) -> bool:
+        if mode.words[1] != grammar.FAST_MATH_DEFAULT:
+            return self.all_constant(mode)
+        ops = [self.defined[id].op for id in mode.words[2:]]
+        return len(ops) == 2 and ops[0] == _FLOAT and ops[1] in grammar.CONSTANTS
 
     def all_constant(self, instruction: Instruction) -> bool:
         kinds = (self.defined[id].op for id in instruction.ids()[1:])
@@ -252,6 +291,8 @@ class _Checker:
 
     def constant_operation(self, instruction: Instruction) -> bool:
         type, result, op, *operands = instruction.words
+        if op in grammar.MATRIX_LENGTHS:
+            return self.are_matrices(*operands)
         if op not in _LANEWISE and op not in _OTHER_CONSTANT_OPERATIONS:
             return False
         inner = Instruction(op, (type, result, *operands), instruction.at)
@@ -293,7 +334,8 @@ class _Checker:
         pointer, scope, semantics, *rest = instruction.words[0 if stores else 2 :]
         type = self.target(pointer)
         return (
-            self.kind(type) in (_INT, _FLOAT)
+            bool(type)
+            and (self.kind(type) in (_INT, _FLOAT) or self.lanes(type) in _HALF_VECTORS)
             and (stores or instruction.type == type)
             and all(self.kind(self.type(id)) == _INT for id in (scope, semantics))
             and all(self.type(id) == type for id in rest[-1:])

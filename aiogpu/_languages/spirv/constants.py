@@ -219,8 +219,12 @@ class Constants:
         if op == Opcode.ConstantNull:
             type = self._module.defined[constant.type]
             return (0,) * type.words[2] if type.op == Opcode.TypeVector else 0
+        if op in grammar.REPLICATES:
+            type, part = self._module.defined[constant.type], self._values.get(words[2])
+            return (part,) * type.words[2] if type.op == Opcode.TypeVector else None
         if op == Opcode.SpecConstantOp:
-            return self._operate(constant)
+            # How much of a matrix each work-item holds is known only to the driver.
+            return None if words[2] in grammar.MATRIX_LENGTHS else self._operate(constant)
         return int(op in (Opcode.ConstantTrue, Opcode.SpecConstantTrue))
 
     def _operate(self, constant: Instruction) -> Value:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 MAGIC = 0x07230203
 GL_COMPUTE = 5  # execution model
-LOCAL_SIZE, LOCAL_SIZE_ID = 17, 38  # execution modes
+LOCAL_SIZE, LOCAL_SIZE_ID, FAST_MATH_DEFAULT = 17, 38, 6028  # execution modes
 WORKGROUP_SIZE = 25  # built-in
 
 
@@ -95,7 +95,9 @@ class Opcode(IntEnum):
     ExecutionModeId = 331
     DecorateId = 332
     CopyLogical = 400
+    GroupNonUniformRotate = 4431
     ExtInstWithForwardRefs = 4433
+    ReadClock = 5056
     DecorateString = 5632
     MemberDecorateString = 5633
 
@@ -140,6 +142,7 @@ def opcodes(text: str) -> frozenset[int]:
 #   t  the result's type      r  the result            n  a number       s  a string
 #   v  an earlier value       y  an earlier type       l  a label        a  any id, anywhere
 #   m  a memory-access mask and what it calls for      c  a `switch` case, as wide as the selector
+#   f  a function that it calls                        x  a tensor-addressing mask and its ids
 _SHAPES = {
     "": "0 56 218 219 252 253 255 317 4416 5380",
     "s": "2 4 10 330",
@@ -166,37 +169,50 @@ _SHAPES = {
     "rynnnnnn|n": "25",
     "ry": "27 29",
     "ryv": "28",
+    "ryvvv": "5358",
+    "ryvvvv": "4456",
+    "rvv": "5370",
+    "rvv|v*": "5371",
     "r|y*": "30",
     "rny": "32",
     "ry|y*": "33",
-    "tr": "1 41 42 46 48 49 55 5381",
+    "tr": "1 41 42 46 48 49 55 5372 5377 5381",
     "trn|n": "43 50",
     "trn|n*": "52",  # the rest is read by the shape of the operation that it names
     "tr|v*": "44 51 80",
     "tran|a*": "12 4433",
     "trny": "54",
-    "tra|v*": "57",
+    "trf|v*": "57",
     "trn|v": "59",
     "trv|m": "61",
     "vv|m": "62",
     "vv|mm": "63",
-    "trv|v*": "65 66",
+    "trv|v*": "65 66 5373-5375 5378 5379 5384",
     "trvv|v*": "67",
     "trvn": "68",
     "trv|n*": "81",
     "trvv|n*": "79 82",
     "trv": "83 84 100 104 106 107 109-117 120 124 126 127 154-157 168 200 204 205 207-215 316 "
-    "333 400 4421 4422 4428-4430 5056",
+    "333 400 4421 4422 4428-4430 4461-4463 5056 5110 5111 5293 5296 5390",
     "trvv": "77 86 103 105 128-152 164-167 170-191 194-199 334-336 338-340 343 344 401-403 "
-    "4432 5631",
-    "trvvv": "60 78 169 202 203 227 232 233 337 341 345-348 365 366",
+    "4432 5376 5631",
+    "trvvv": "60 78 169 202 203 227 232 233 337 341 345-348 365 366 5361",
     "trvvvv": "201 229 234-242 5614 5615 6035",
-    "trvvvvvv": "230",
+    "trvvvvvv": "230 5382",
     "trvvv|v": "4431",
     "trvnv": "342",
     "trvnv|v": "349-364",
     "trvv|n": "4450-4452",
-    "trvvv|n": "4453-4455",
+    "trvvv|n": "4453-4455 4459",
+    "try": "4460 5362",
+    "trvv|vm": "4457",
+    "vvv|vm": "4458",
+    "trvvv|m": "5359",
+    "vvvv|m": "5360",
+    "trvnf": "5366",
+    "trvvvmx": "5367",
+    "vvvmx": "5368",
+    "trvf|v*": "5369",
     "trvv|ii": "87 88 91 92 95 98 305 306 309 310 313 320",  # ii: an image mask and its values
     "trvvv|ii": "89 90 93 94 96 97 307 308 311 312 314 315",
     "vvv|ii": "99",
@@ -221,8 +237,11 @@ def _split(shape: str) -> tuple[str, str, bool]:
 # Opcode to its required operands, its optional ones, and whether those repeat.
 SHAPES = {op: _split(shape) for shape, ops in _SHAPES.items() for op in opcodes(ops)}
 
-TYPES = opcodes("19-30 32 33")
-CONSTANTS = opcodes("41-44 46 48-52")
+TYPES = opcodes("19-30 32 33 4456 5358 5370 5371")
+COOPERATIVE_MATRICES = opcodes("4456 5358")  # Khronos's type, and NVIDIA's
+MATRIX_LENGTHS = opcodes("4460 5362")
+CONSTANTS = opcodes("41-44 46 48-52 4461 4462")
+REPLICATES = opcodes("4461-4463")  # they make a composite of equal parts
 TERMINATORS = opcodes("249-255 4416")
 ATOMICS = opcodes("227-230 232-242 5614 5615 6035")
 ARRAYS = frozenset({Opcode.TypeArray, Opcode.TypeRuntimeArray})

@@ -114,11 +114,18 @@ class EntryPointReader:
             unsupported=self._obstacle(demand),
             uses_addresses=capabilities.ADDRESSES in demand.capabilities,
         )
-        shared = [module.pointee(id) for id in used if self._storage(id) == Storage.Workgroup]
-        memory = sum(describe.layouts.packed_size(type.result) for type in shared)
+        memory = self._local_memory(used)
         scalar = any(id in describe.scalar_layout and id not in spare for id in declared)
         unsized = self._share_room(bindings, in_use)
         return EntryPoint(entry, signature, functions, used, memory, scalar, demand, unsized)
+
+    def _local_memory(self, used: list[int]) -> int:
+        module, layouts = self._module, self._parameters.layouts
+        types = [module.pointee(id).result for id in used if self._storage(id) == Storage.Workgroup]
+        # Blocks have a layout of their own, and all lie over the same memory.
+        blocks = {type for type in types if Decoration.Block in module.decorations(type)}
+        largest = max((layouts.of(type, uniform=False).end for type in blocks), default=0)
+        return largest + sum(layouts.packed_size(type) for type in types if type not in blocks)
 
     def _obstacle(self, demand: Demand) -> str:
         if demand.refused:

@@ -105,7 +105,7 @@ class SpirvModule:
                 instruction.uses[2:] = [("v", id) for id in words[4:]]
         for letter, id in instruction.uses:
             source = defined.get(id)
-            if letter in "al":
+            if letter in "alf":
                 self._later.append((instruction, letter, id, owner))
             elif source is None:
                 if letter == "v" or instruction.type or id not in self.forward_pointers:
@@ -200,8 +200,7 @@ class SpirvModule:
                 raise instruction.error("is out of place")
             if op in grammar.TERMINATORS:
                 in_block = False
-            elif op == Opcode.FunctionCall:
-                function.calls.add(instruction.words[2])
+            function.calls.update(id for letter, id in instruction.uses if letter == "f")
             previous = op
         raise head.error("has no end")
 

@@ -7,6 +7,7 @@ from aiogpu._languages.spirv.binary import Instruction
 from aiogpu._languages.spirv.grammar import Decoration, Opcode, Storage
 from aiogpu._languages.spirv.kernels import EntryPoint
 from aiogpu._languages.spirv.module import SpirvModule
+from aiogpu._languages.spirv.offer import Offer
 
 _INDEXING = "SPV_EXT_descriptor_indexing"
 # The extensions that go unless one of these capabilities is demanded.
@@ -20,6 +21,11 @@ _EXTENSIONS = {
     "SPV_EXT_shader_image_int64": frozenset({capabilities.INT64_IMAGES}),
     "SPV_KHR_physical_storage_buffer": frozenset({capabilities.ADDRESSES}),
     _INDEXING: grammar.opcodes("5301-5312"),
+}
+# One extension under two names, and the feature that tells that a device knows each.
+_DERIVATIVES = {
+    "SPV_KHR_compute_shader_derivatives": "compute_derivatives_khr",
+    "SPV_NV_compute_shader_derivatives": "compute_derivatives_nv",
 }
 _LAST_KNOWN_LANGUAGE = 5  # HLSL
 _NAMES = (Opcode.Name, Opcode.MemberName)
@@ -54,6 +60,15 @@ def rewrite(
         structs = {item.result for item in items if item.op == Opcode.TypeStruct}
         items = [item for item in items if item.op not in _NAMES or item.words[0] not in structs]
     return list(map(_plain_source, items))
+
+
+def respell(items: list[Instruction], offer: Offer) -> list[Instruction]:
+    """Name the extension for derivatives as the device does, whichever the compiler knew."""
+    known = [name for name, feature in _DERIVATIVES.items() if not offer.lacking({feature})]
+    if len(known) != 1:
+        return items
+    ours = Instruction(Opcode.Extension, binary.string(known[0]))
+    return [ours if i.op == Opcode.Extension and i.text in _DERIVATIVES else i for i in items]
 
 
 def _declare(items: list[Instruction], added: set[int], version: tuple[int, int]) -> None:
