@@ -83,13 +83,14 @@ class Checks:
     def _rule(self, parameter: Parameter, place: tuple[int, int] | None) -> Rule:
         kind: str = parameter.kind
         image, declared = parameter.image, parameter.type
+        is_pointer = parameter.by_address or not self._backend.binds_by_descriptor
         if image is not None:
             kind = "texels" if image.shape == "texels" else "combined" if image.combined else kind
         return Rule(
             kind,
             parameter.readonly or kind == "uniform",
             image is not None and image.writes,
-            parameter.by_address or parameter.unused or not self._backend.binds_by_descriptor,
+            parameter.unused or (kind == "buffer" and is_pointer),
             values.is_padded(declared),
             np.dtype(declared.dtype) if kind == "value" and declared.kind == "scalar" else None,
             parameter.count,

@@ -213,15 +213,15 @@ cdef class Packer:
                                    list reached):
         """Fills one access. Returns `reached`, with any more that the argument leads to."""
         cdef Rule* rule = &self.rules[index]
-        if rule.kind != BUFFER and rule.kind != UNIFORM and arg is not left_out:
+        if arg is left_out or (arg is None and rule.nullable):
+            op.use_other(NULL, 0, 0, 0)
+        elif rule.kind != BUFFER and rule.kind != UNIFORM:
             self.pack_opaque(index, arg, op, sampling)
         elif isinstance(arg, View):
             self.pack_buffer(index, <View>arg, op)
             if (<View>arg)._reach is not None:
                 reached = [] if reached is None else reached
                 reached.extend((<View>arg)._reach)
-        elif arg is left_out or (arg is None and rule.nullable):
-            op.use_other(NULL, 0, 0, 0)
         else:
             self.refuse("buffer", index, arg)
         return reached

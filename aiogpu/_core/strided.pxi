@@ -117,8 +117,10 @@ cdef int copy_through_scratch(
             status = copy_packed(player, source, scratch, part, count, run, 1)
             player.barrier()
             status = status or copy_packed(player, scratch, target, part, count, run, 0)
-        else:
+        elif count > 1:
             status = copy_through_scratch(player, source, target, axes + 1, count - 1, run)
+        else:
+            status = copy_any(player, source, target, axes, 0, run)
         start += part[0].length
         source.offset += part[0].length * axes.strides[0]
         target.offset += part[0].length * axes.strides[1]
@@ -198,18 +200,20 @@ cdef int fill_strided(
     Player player, Side target, Layout* layout, char* pattern, int64_t length
 ) noexcept nogil:
     """No driver fills a box. So one run is filled, and what is done is doubled along each axis."""
-    cdef Axis[MOST_AXES] axes
-    cdef int64_t width = layout.run, done, total
-    cdef int index, count = merge_axes(axes_of(layout), layout.count, axes, &width)
+    cdef Axis[MOST_AXES] merged, axes
+    cdef Axis* axis = &axes[0] + MOST_AXES  # the outermost of those that are done
+    cdef int64_t width = layout.run, done
+    cdef int index, count = merge_axes(axes_of(layout), layout.count, merged, &width)
     cdef int status = player.fill(target, width, pattern, length)
-    cdef Side next = target
+    cdef Side rest = target
     for index in range(count):
-        done, total = 1, axes[index].length
-        while done < total and not status:
-            axes[index].length = min(done, total - done)
-            next.offset = target.offset + done * axes[index].strides[0]
+        axis -= 1
+        axis[0], done = merged[index], 1
+        while done < merged[index].length and not status:
+            axis.length = min(done, merged[index].length - done)
+            rest.offset = target.offset + done * axis.strides[0]
             player.barrier()
-            status = copy_boxes(player, target, next, axes, index + 1, width)
-            done += axes[index].length
-        axes[index].length = total
+            status = copy_any(player, target, rest, axis, index + 1, width)
+            done += axis.length
+        axis.length = done
     return status

@@ -1,7 +1,7 @@
 """A graph with one set of slot values, as one operation."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, cast
 
@@ -30,7 +30,7 @@ from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError
 _CHANGED_AT_ONCE = 64  # calls; more than this are left to a chore
 
 
-def combine(ops: Sequence[Op], scratch: set[Memory]) -> Op:
+def combine(ops: Sequence[Op], scratch: Container[Memory] = ()) -> Op:
     """One operation that touches all that these do. It has no steps yet."""
     uses: defaultdict[tuple[Memory, int, int], int] = defaultdict(int)
     covered: defaultdict[Memory, ByteSet] = defaultdict(ByteSet)

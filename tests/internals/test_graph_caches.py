@@ -38,3 +38,19 @@ async def test_ending_and_rebinding_a_long_graph_leave_most_calls_for_later(gpu,
     graph.replay()
     assert await holds(other, sum(range(500)))
     assert await holds(y, sum(range(500)))
+
+
+async def test_a_new_value_or_size_redoes_only_the_calls_that_take_it(gpu, monkeypatch):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
+    with gpu.record() as graph:
+        for value in range(500):
+            add(64, y, value % 2, 64)
+            add(Slot("n", 64), y, Slot("step", 0), 64)
+    await graph.replay()
+    checked, prepare = [], Call.resolve
+    monkeypatch.setattr(Call, "resolve", lambda *a: checked.append(a) or prepare(*a))
+    monkeypatch.setattr(variants, "Planner", None)
+    for step in range(20):
+        await graph.replay(step=step, n=64 * (step % 2))
+    assert len(checked) == 20
+    assert await holds(y, 21 * 250 + 500 * sum(range(1, 20, 2)))

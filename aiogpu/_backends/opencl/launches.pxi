@@ -38,7 +38,8 @@ cdef class OpenCLCode(Code):
 
 
 cdef class Launcher(Copier):
-    cdef bint keeps_sub_buffers, polls_synchronise
+    cdef bint keeps_sub_buffers, copies_texels, polls_synchronise
+    cdef Handles copied  # for the present launch: accesses, each followed by its copy
     cdef Handle samplers[SAMPLER_CODES]
     cdef uint32_t formats[MOST_FORMATS][3]  # OpenCL's order and type for ours, and a texel's bytes
 
@@ -70,6 +71,7 @@ cdef class Launcher(Copier):
                 return OUT_OF_HOST_MEMORY
             handle = self.cl.clCreateKernel(kernel.program, kernel.name, &status)
             self.ticket.others.items[self.ticket.others.count - 1] = handle
+        self.copied.count = 0
         for index in range(kernel.count):
             parameter = &kernel.parameters[index]
             if status:
@@ -87,22 +89,24 @@ cdef class Launcher(Copier):
             elif not access.place:
                 status = self.cl.clSetKernelArg(handle, index, sizeof(Handle), NULL)
             else:
-                memory = self.argument(access, &status)
-                if access.flags & TEXELS and not status:
-                    memory = self.view_texels(access, memory, &status)
+                if access.flags & TEXELS:
+                    memory = self.view_texels(access, &status)
+                else:
+                    memory = self.argument(access, &status)
                 status = status or self.cl.clSetKernelArg(handle, index, sizeof(Handle), &memory)
             access += 1
         if status:
             return status
         if not self.buffer:
-            return self.cl.clEnqueueNDRangeKernel(
+            status = self.cl.clEnqueueNDRangeKernel(
                 self.queue, handle, dimensions, offset, items, group, 0, NULL, self.event()
             )
+            return status or self.copy_back()
         status = self.added(self.cl.clCommandNDRangeKernelKHR(
             self.buffer, NULL, NULL, handle, dimensions, offset, items, group,
             self.after, self.earlier(), &self.points[1], NULL,
         ))
-        return NO_COMMAND_BUFFER if status == INVALID_OPERATION else status
+        return NO_COMMAND_BUFFER if status == INVALID_OPERATION else status or self.copy_back()
 
     cdef Handle argument(self, Access* access, int* status) noexcept nogil:
         """The memory object that gives a kernel this range."""
@@ -117,26 +121,54 @@ cdef class Launcher(Copier):
             while size < size_of(access):
                 size *= 2
             return kept_sub_buffer(&self.cl, storage, offset_of(access), min(size, room), status)
-        if not add(&self.ticket.memories, NULL):
-            status[0] = OUT_OF_HOST_MEMORY
-            return NULL
         made = sub_buffer(&self.cl, storage, offset_of(access), size_of(access), status)
-        self.ticket.memories.items[self.ticket.memories.count - 1] = made
-        return made
+        return self.own(made, status)
 
-    cdef Handle view_texels(self, Access* access, Handle memory, int* status) noexcept nogil:
+    cdef Handle own(self, Handle memory, int* status) noexcept nogil:
+        """It is released with the ticket."""
+        if memory and not add(&self.ticket.memories, memory):
+            self.cl.clReleaseMemObject(memory)
+            status[0] = OUT_OF_HOST_MEMORY
+        return memory
+
+    cdef Handle view_texels(self, Access* access, int* status) noexcept nogil:
         cdef uint32_t* format = self.formats[access.flags >> DETAIL_SHIFT]
+        cdef Handle memory = memory_of(side_of(access))
         cdef ImageDescription description
-        cdef Handle made
+        if offset_of(access) and self.copies_texels:
+            memory = self.copy_of(access, status)
+        elif offset_of(access):
+            memory = self.argument(access, status)
+        if status[0]:
+            return NULL
         memset(&description, 0, sizeof(description))
         description.type, description.buffer = IMAGE1D_BUFFER, memory
         description.sizes[0] = size_of(access) // format[2]
-        if not add(&self.ticket.memories, NULL):
+        memory = self.cl.clCreateImage(self.context, MEM_READ_WRITE, format, &description, NULL, status)
+        return self.own(memory, status)
+
+    cdef Handle copy_of(self, Access* access, int* status) noexcept nogil:
+        cdef Handle made = self.own(
+            self.cl.clCreateBuffer(self.context, MEM_READ_WRITE, size_of(access), NULL, status),
+            status,
+        )
+        if access.flags & WRITES and not (add(&self.copied, access) and add(&self.copied, made)):
             status[0] = OUT_OF_HOST_MEMORY
-            return NULL
-        made = self.cl.clCreateImage(self.context, MEM_READ_WRITE, format, &description, NULL, status)
-        self.ticket.memories.items[self.ticket.memories.count - 1] = made
+        status[0] = status[0] or self.copy_range(
+            memory_of(side_of(access)), offset_of(access), made, 0, size_of(access)
+        )
         return made
+
+    cdef inline int copy_back(self) noexcept nogil:
+        cdef Access* access
+        cdef int index, status = 0
+        for index in range(0, self.copied.count, 2):
+            access = <Access*>self.copied.items[index]
+            status = status or self.copy_range(
+                self.copied.items[index + 1], 0, memory_of(side_of(access)), offset_of(access),
+                size_of(access),
+            )
+        return status
 
     cdef Handle sampler(self, int code, int* status) noexcept nogil:
         if not self.samplers[code]:

@@ -32,6 +32,7 @@ from aiogpu._core.player cimport (
     STEP_WRITE,
     TEXELS,
     WORK_QUEUES,
+    WRITES,
     Access,
     Allocation,
     Box,
@@ -73,12 +74,16 @@ cdef class OpenCLPlayer(Launcher):
         load_functions(&self.cl, look_up, extension is not None)
         self.context, self.device, self.max_pattern = <Handle>context, <Handle>device, max_pattern
         self.keeps_sub_buffers = quirks.keeps_sub_buffers
+        self.copies_texels = quirks.copies_texels
         self.fills_fail = quirks.fills_fail
         self.polls_synchronise = quirks.polls_synchronise
         self.commands_take_properties = extension is not None and extension >= (0, 9, 5)
         self.nests_pitches = self.boxes_on_any_queue = True
         for index in range(min(len(formats), MOST_FORMATS)):
             self.formats[index] = formats[index]
+
+    def __dealloc__(self):
+        free(self.copied.items)
 
     def close(self):
         cdef int index

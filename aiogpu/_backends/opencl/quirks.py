@@ -14,6 +14,8 @@ class Quirks:
     # It crashes unless sub-buffers that overlap are released newest first. So they are kept, in
     # a few sizes for each offset, until their parent goes.
     keeps_sub_buffers: bool = False
+    # It makes no image of a sub-buffer. So a texel buffer that needs one is copied, and back.
+    copies_texels: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
     # Its fill may do nothing and report success, so a pattern is written and then copied.
@@ -37,7 +39,7 @@ _TABLE = {
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
     "Portable Computing Language": Quirks(
-        queues_share_objects=True, hides_kernels=True, cache_races=True
+        queues_share_objects=True, copies_texels=True, hides_kernels=True, cache_races=True
     ),
     "clvk": Quirks(prefers_command_buffers=True),
 }

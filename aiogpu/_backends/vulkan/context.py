@@ -29,6 +29,7 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
+_USAGE_BY_ADDRESS, _ALLOCATE_ADDRESS = 0x20000, 2  # the binding has no names for these bits
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 # Every device has coherent host memory, and with it no range needs flushing or invalidating.
 _HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -121,7 +122,7 @@ class Context:
 
     def allocate(self, size: int, host: bool) -> Bound:
         has_address = not host and "device_addresses" in self.physical.features.names
-        usage = _USAGE | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * has_address
+        usage = _USAGE | _USAGE_BY_ADDRESS * has_address
         buffer = self.create_shared("Buffer", size=size, usage=usage)
         made: Made = [("Buffer", buffer)]
         doing, address = f"allocating {size:,} bytes", ffi.new("void **")
@@ -169,7 +170,7 @@ class Context:
         flags = structs.new(
             "VkMemoryAllocateFlagsInfo",
             "MEMORY_ALLOCATE_FLAGS_INFO",
-            flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT,
+            flags=_ALLOCATE_ADDRESS,
         )
         info = structs.new(
             "VkMemoryAllocateInfo",

@@ -21,7 +21,7 @@ _ON_TEXELS: dict[Ability, int] = {
     "storage": vk.VK_FORMAT_FEATURE_STORAGE_TEXEL_BUFFER_BIT,
     "atomic": vk.VK_FORMAT_FEATURE_STORAGE_TEXEL_BUFFER_ATOMIC_BIT,
 }
-_COPIED = vk.VK_FORMAT_FEATURE_TRANSFER_SRC_BIT | vk.VK_FORMAT_FEATURE_TRANSFER_DST_BIT
+_COPIED = 0xC000  # VK_FORMAT_FEATURE_TRANSFER_SRC_BIT and _DST_BIT, which the binding lacks
 
 
 def _number_of(format: Format) -> int:

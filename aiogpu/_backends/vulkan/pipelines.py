@@ -66,7 +66,7 @@ class Pipeline:
         info = structs.new(
             "VkComputePipelineCreateInfo",
             "COMPUTE_PIPELINE_CREATE_INFO",
-            flags=vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
+            flags=0x10,  # VK_PIPELINE_CREATE_DISPATCH_BASE_BIT, for a `Range`
             stage={
                 "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                 "stage": vk.VK_SHADER_STAGE_COMPUTE_BIT,
