@@ -52,7 +52,7 @@ async def test_a_buffer_of_another_element_type_is_refused(gpu):
         assert "'x' expects a buffer of float" in message
         assert str(np.dtype(dtype)) in message
     assert "gpu.array" in refusal(axpy, np.ones(4, "f4"), y, 1.0, 4)
-    for thing in (None, 3, [1.0] * 4, aiogpu.Local(16)):
+    for thing in (3, [1.0] * 4, aiogpu.Local(16)):
         assert "'x' expects a buffer" in refusal(axpy, thing, y, 1.0, 4)
     bits = await gpu.array(np.ones(4, "f4").view("i4"))
     axpy(4, bits.view("f4"), y, 1.0, 4)

@@ -93,8 +93,8 @@ async def test_views_agree_with_numpy(gpu):
 @one_loop
 async def test_views_that_cannot_be_made(gpu):
     buffer = await gpu.zeros((4, 3), "u1")
-    for index in (0, np.s_[::2], np.s_[::-1], np.s_[::0], np.s_[:, 1:], np.s_[0.5:], ..., [1]):
-        with pytest.raises(aiogpu.ArgumentError, match="first axis"):
+    for index in (np.s_[::-1], np.s_[::0], np.s_[:, ::-1], np.s_[0.5:], [1], True, np.ones(4, "?")):
+        with pytest.raises(aiogpu.ArgumentError, match="can't be indexed"):
             buffer[index]
     for take in (
         lambda: buffer.reshape(5),

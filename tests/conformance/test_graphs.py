@@ -253,7 +253,6 @@ async def test_what_cannot_be_recorded_raises_and_the_recording_goes_on(gpu, add
                 y.read,
                 lambda: y.write(np.ones(64, "i4")),
                 lambda: gpu.array([1]),
-                lambda: gpu.zeros(1, "i4"),
                 gpu.fence,
                 stream.fence,
                 stream.after,

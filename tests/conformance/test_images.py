@@ -6,12 +6,18 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import Slot, _testing
-from aiogpu._backends.images import FORMATS
 from tests.conformance.core import GatedStreams, holds, one_loop, settle
 from tests.conformance.imaging import filled, with_images
 
 pytestmark = [pytest.mark.anyio, with_images]
 
+CHANNELS = [f"{bits}{kind}" for bits in (8, 16) for kind in ("unorm", "snorm", "uint", "sint")]
+CHANNELS += ["16float", "32uint", "32sint", "32float"]
+PACKED = ["rgb10a2unorm", "rgb10a2uint", "rg11b10ufloat"]
+FORMATS = [
+    *(order + channel for order in ("r", "rg", "rgba") for channel in CHANNELS),
+    *("rgba8unorm-srgb", "bgra8unorm", "bgra8unorm-srgb", "r64uint", "r64sint", *PACKED),
+]
 SHAPES = [((37,), None), ((37,), 3), ((5, 37), None), ((5, 37), 3), ((4, 5, 37), None)]
 
 
@@ -39,7 +45,7 @@ async def test_writing_reading_filling_and_copying(gpu, shape, layers, format):
 @one_loop
 async def test_every_format_keeps_its_texels_and_is_filled_exactly(gpu):
     offered = []
-    for name, format in FORMATS.items():
+    for name in FORMATS:
         try:
             image, host = await filled(gpu, (3, 5), name)
         except aiogpu.UnsupportedError as error:
@@ -48,13 +54,13 @@ async def test_every_format_keeps_its_texels_and_is_filled_exactly(gpu):
         offered.append(name)
         assert_array_equal(await image.read(), host, name)
         texels = [[1.5, -2, 1e-3, 60000]]
-        if not format.bits:
+        if name in PACKED:
             texels = [[0x3C1E0BC1], [0]]
         elif image.dtype.kind != "f":
             info = np.iinfo(image.dtype)
             texels = [[info.max, info.min + 1, 1, 0], [3, info.max // 2, info.max - 1, 100]]
         for texel in texels:
-            texel = np.array(texel[: format.channels], image.dtype)
+            texel = np.array(texel[: host[0, 0].size], image.dtype)
             image.fill(texel)
             assert_array_equal(await image.read(), np.resize(texel, host.shape), name)
     assert {"r32float", "r32uint", "rgba8unorm", "bgra8unorm", "rgba16float"} <= {*offered}
@@ -153,7 +159,7 @@ async def test_showing_an_image_never_waits(gpu):
             assert "(3, 4) rgba8unorm in 2 layers" in text and "<img" not in text
         with pytest.raises(aiogpu.ArgumentError, match=r"await image\.read"):
             np.asarray(image)
-    assert not hasattr(image, "_repr_png_")
+    assert not [name for name in dir(image) if "png" in name or "jpeg" in name]
 
 
 @one_loop

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import Indirect, Range, Slot
+from aiogpu._testing import Calls
 from tests import kernels
 from tests.conformance.core import GatedStreams, failing, holds, one_loop, settle
 
@@ -121,8 +122,8 @@ async def test_waiting_for_the_counts_does_not_block_the_player(tap, selector):
         await gpu.fence()
         tap.stall()
         task = visit(Indirect(counts), y, local=2)
-        polls = tap.count(aiogpu._testing.Calls.POLL)
-        await kernels.until(lambda: tap.count(aiogpu._testing.Calls.POLL) > polls + 3)
+        polls = tap.count(Calls.POLL)
+        await kernels.until(lambda: tap.count(Calls.POLL) > polls + 3)
         assert not task.done()
         tap.resume()
         assert await holds(y[0, 0, :2], 1)

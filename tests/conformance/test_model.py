@@ -35,6 +35,7 @@ class Run:
         self.streams = []  # the context in which each is current, the stream, and how to leave it
         self.history = []  # each step, with its task if it has one
         self.reads = 0
+        self.native = has_command_buffers(gpu)
         native = {"opencl": ["pyopencl"], "cuda": ["torch", "cupy"]}.get(gpu.backend, [])
         self.libraries = ["numpy", *filter(absent.is_installed, native)]
 
@@ -44,8 +45,11 @@ class Run:
             self.buffers.append(await self.gpu.zeros(size, "u4"))
         self.iteration = [self.command(kinds="l") for _ in range(24)]
 
+    def model(self):
+        return [np.zeros(buffer.size, "u4") for buffer in self.buffers]
+
     def check(self):
-        arrays = [np.zeros(buffer.size, "u4") for buffer in self.buffers]
+        arrays = self.model()
         for step, task in self.history:
             assert task is None or task.status in ("done", "withdrawn")
             if task is None or task.status == "done":
@@ -126,7 +130,7 @@ class Run:
     async def record(self):
         slots = [self.random.choice([None, "value"]) for _ in range(self.random.randrange(1, 6))]
         commands = [self.command(slot) for slot in slots]
-        native = self.random.choice([has_command_buffers(self.gpu), False])
+        native = self.random.choice([self.native, False])
         with self.gpu.record(native=native) as graph:
             for call, _ in commands:
                 call()
@@ -246,8 +250,12 @@ class Run:
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 async def test_results_are_as_if_work_ran_in_the_order_it_was_queued(gpu, anyio_backend, seed):
+    await check_run(Run, gpu, f"{seed} {anyio_backend}")
+
+
+async def check_run(kind, gpu, seed):
     async with anyio.create_task_group() as group:
-        run = Run(gpu, f"{seed} {anyio_backend}", group)
+        run = kind(gpu, seed, group)
         await run.prepare()
         await run.go()
     run.check()

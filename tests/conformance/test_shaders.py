@@ -187,24 +187,11 @@ async def test_subgroups(gpu):
     assert_array_equal(await y.read(), sum(range(256)))
 
 
-async def test_a_missing_feature_is_named(gpu):
-    declaration = "layout(binding = 0) buffer Y { uvec2 y; };"
-    with pytest.raises(aiogpu.UnsupportedError, match="shader_clock"):
-        await gpu.build(shader(declaration, "y = clock2x32ARB();", "ARB_shader_clock"))
-
-
-async def test_a_feature_that_no_capability_announces_is_named(gpu):
-    flow = "subgroup_uniform_control_flow"
-    source = shader("layout(binding = 0) buffer Y { uint y; };", "y = 1;", "EXT_" + flow)
-    with pytest.raises(aiogpu.UnsupportedError, match=flow):
-        await gpu.build(source.replace("main()", f"main() [[{flow}]]"))
-
-
-async def test_several_kernels_of_which_one_is_unsupported(gpu):
+async def test_several_kernels_in_one_module(gpu):
     program = await gpu.build(THREE_KERNELS)
     assert set(program.kernels) == {"number", "double", "paint"}
     a, b = await gpu.zeros(8, "u4"), await gpu.zeros(8, "u4")
-    with pytest.raises(aiogpu.UnsupportedError, match=r"paint.*images"):
+    with pytest.raises(aiogpu.ArgumentError, match=r"paint.*1-D image"):
         await program.paint(1, a)
     program.number(8, a)
     program.double(8, a, b)
@@ -212,10 +199,10 @@ async def test_several_kernels_of_which_one_is_unsupported(gpu):
 
 
 async def test_a_program_whose_only_kernel_is_unsupported(gpu):
-    declarations = """layout(buffer_reference) buffer R { float v; };
-        layout(push_constant) uniform P { R r; };"""
-    program = await gpu.build(shader(declarations, "r.v = 1;", "EXT_buffer_reference"))
-    with pytest.raises(aiogpu.UnsupportedError, match="device addresses"):
+    declarations = """layout(binding = 0) uniform sampler2DMS samples;
+        layout(binding = 1) buffer Y { vec4 y; };"""
+    program = await gpu.build(shader(declarations, "y = texelFetch(samples, ivec2(0), 1);"))
+    with pytest.raises(aiogpu.UnsupportedError, match="multisampled"):
         await program.main(1, 0)
 
 

@@ -34,10 +34,11 @@ async def test_kernels_with_their_own_parameters(vulkan_gpu):
     program.fill(100, x, line=(2, 1))
     program.axpy(100, x, y, a=3.0, n=100)
     assert_array_equal(await y.read(), 6 * np.arange(100) + 4)
-    with pytest.raises(aiogpu.UnsupportedError, match="images"):
-        await program.paint(1, x)
-    with pytest.raises(aiogpu.UnsupportedError, match="device addresses"):
-        await program.poke(1, 0)
+    image = await vulkan_gpu.image((1, 2), "rgba8unorm")
+    program.paint(1, image)
+    program.poke(1, y)
+    assert (await image.read()).tolist() == [[[255] * 4, [0] * 4]]
+    assert_array_equal(await y[:2].read(), [1, 10])
 
 
 async def test_a_file_with_imports_blocks_and_constants(vulkan_gpu, tmp_path):

@@ -8,7 +8,6 @@ from numpy import s_
 from numpy.testing import assert_array_equal
 
 import aiogpu
-from aiogpu._arguments.indexing import boxes
 from tests import kernels
 from tests.conformance.core import GatedStreams, failing, holds, one_loop, settle
 from tests.conftest import SELECTORS
@@ -102,19 +101,6 @@ async def test_a_view_that_spans_more_than_a_kernel_can_be_given(gpu):
     buffer = await gpu.zeros((40, 1 << 20), "u4")
     await buffer[:, 5].write(np.arange(40, dtype="u4"))
     assert_array_equal(await buffer[:, 4:6].read(), np.arange(40)[:, None] * [0, 1])
-
-
-def test_a_run_of_elements_is_a_few_boxes(anyio_backend):
-    host = np.arange(3 * 8 * 9).reshape(3, 8, 9)[:, 1::2, 2:7]
-    for first in range(host.size):
-        for end in range(first, host.size + 1):
-            found = list(boxes(host.shape, host.strides, first, end))
-            parts = [
-                np.ndarray(box, int, host.base, 11 * host.itemsize + offset, host.strides)
-                for offset, box in found
-            ]
-            assert [n for part in parts for n in part.flat] == list(host.flat[first:end])
-            assert len(found) <= 5
 
 
 async def test_copies_within_one_buffer(gpu):

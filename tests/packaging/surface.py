@@ -7,6 +7,7 @@ import aiogpu
 
 # The classes whose constructors users call.
 CONSTRUCTED = {"Batcher", "BuildError", "Diagnostic", "Gate", "Groups", "Local", "Slot"}
+CONSTRUCTED |= {"Indirect", "Range", "Sampler"}
 PROTOCOLS = {
     f"__{name}__"
     for name in ("aenter", "aexit", "await", "call", "contains", "enter", "exit", "getattr")

@@ -75,7 +75,7 @@ class VulkanBackend:
         raise self.loss(status) if self.player.lost_status else classify(status, "making an image")
 
     def free(self, allocation: Bound) -> None:
-        self.context.free(allocation.made)
+        self.context.free(allocation)
 
     def load(self, part: Part) -> Mapping[str, pipelines.Pipeline]:
         return pipelines.load(self.context, part, keep_cache=False)[0]

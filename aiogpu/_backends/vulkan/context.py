@@ -132,7 +132,7 @@ class Context:
                 check(self.api.vkMapMemory(self.device, memory, 0, size, 0, address), doing)
             device_address = self._address_of(buffer) if has_address else 0
         except BaseException:
-            self.free(made)
+            self.unmake(made)
             raise
         return Bound(size, made, number(address[0]), device_address)
 
@@ -146,7 +146,10 @@ class Context:
         check(getattr(self.api, f"vkBind{kind}Memory")(self.device, handle, memory, 0), doing)
         return memory
 
-    def free(self, made: Made) -> None:
+    def free(self, allocation: Bound) -> None:
+        self.unmake(allocation.made)
+
+    def unmake(self, made: Made) -> None:
         for kind, handle in made[2:] + made[:1]:
             self.destroy(kind, handle)
         for _, memory in made[1:2]:

@@ -105,7 +105,7 @@ def allocate(context: Context, form: ImageForm) -> Bound:
             view("CUBE_ARRAY", kind.cubes and "cube_arrays" in physical.features.names),
         )
     except BaseException:
-        context.free(made)
+        context.unmake(made)
         raise
     bound = Bound(form.nbytes, made)
     # A queue that only copies may want whole tiles, and wants each row to begin at a word.
