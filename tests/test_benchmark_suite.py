@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,15 @@ def test_varied_launches_requests_and_overlap_give_checked_results(selector, tmp
         "a lone request with new buffers",
         "8 kernels of one work-group from 8 streams",
     }
+
+
+def test_images_views_and_new_values_are_measured_beside_their_peers(selector, tmp_path):
+    rows = rows_of(selector, tmp_path, "--only", "images")
+    peers = Counter(row["peer"] for row in rows)
+    assert peers["a contiguous copy"] == 2 and peers["a plain launch"] and peers["with no change"]
+    if not selector.startswith("cuda"):
+        assert peers["pyopencl"] + peers["Vulkan's calls, main queue"] == 12
+        assert peers["with buffers"]
 
 
 @pytest.mark.backends("opencl")
