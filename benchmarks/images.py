@@ -22,7 +22,7 @@ FRAMES = {
     "a 256 MiB image": ((4096, 4096), "rgba32float"),
     "a 3840x2160 frame": ((2160, 3840), "rgba8unorm"),
 }
-VIEWS = {
+VIEWS: dict[str, tuple[tuple[int, ...], str, Any]] = {
     "a 2048x2048 crop of float32": ((4096, 4096), "f4", np.s_[1024:3072, 1024:3072]),
     "one channel of a 3840x2160 frame": ((2160, 3840, 4), "u1", np.s_[..., 0]),
 }
