@@ -102,8 +102,8 @@ def test_hlsl_goes_to_vulkan_and_wgsl_is_refused(run):
 
 def test_a_kernel_that_cannot_be_launched_says_so(run):
     Path("image.comp").write_text(
-        "#version 450\nlayout(binding = 0, r32f) uniform image1D picture;\n"
-        "void main() { imageStore(picture, 0, vec4(1)); }"
+        "#version 450\nlayout(binding = 0, r32f) uniform image2DMS picture;\n"
+        "void main() { imageStore(picture, ivec2(0), 1, vec4(1)); }"
     )
     status, out, _ = run("build", "image.comp")
     assert status == 0 and "can't be launched" in out

@@ -28,7 +28,8 @@ SAMPLING = (
     layout(binding = 2) readonly buffer A { vec2 at[]; };
     layout(binding = 3) buffer O { float o[]; };
     void main() {
-        uint i = gl_GlobalInvocationID.x; o[i] = textureLod(sampler2D(image, how), at[i], 0).x; }""",
+        uint i = gl_GlobalInvocationID.x;
+        o[i] = textureLod(sampler2D(image, how), at[i], 0).x; }""",
 )
 
 
@@ -259,7 +260,8 @@ async def test_six_square_layers_are_a_cube(vulkan_gpu):
         """layout(binding = 0) uniform samplerCube sky;
         layout(binding = 1, r32f) writeonly uniform imageCube faces;
         void main() {
-            imageStore(faces, ivec3(0, 0, gl_GlobalInvocationID.x), texture(sky, vec3(0, -1, 0))); }""",
+            vec4 below = texture(sky, vec3(0, -1, 0));
+            imageStore(faces, ivec3(0, 0, gl_GlobalInvocationID.x), below); }""",
     )
     (sky, host), faces = (
         await filled(gpu, (1, 1), "r32float", 6),

@@ -81,6 +81,17 @@ async def test_an_indirect_size_is_read_when_its_turn_comes(gpu, visit, y):
 
 
 @one_loop
+async def test_an_offset_is_for_its_own_launch_alone(vulkan_gpu):
+    visit, y = await unbuilt(vulkan_gpu), await vulkan_gpu.zeros(8, "i4")
+    counts = await vulkan_gpu.array([1, 1, 1], "u4")
+    with vulkan_gpu.record() as graph:
+        visit(Range(2, 4), y)
+        visit(Indirect(counts), y)
+    graph.replay()
+    assert (await y.read()).tolist() == [1, 1, 0, 0, 1, 1, 0, 0]
+
+
+@one_loop
 async def test_an_indirect_launch_is_ordered_by_its_counts(gpu, visit, y):
     table = await gpu.array([[9, 9, 9], [0, 2, 3]], "u4")
     async with GatedStreams(gpu) as beside:

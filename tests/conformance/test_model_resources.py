@@ -130,7 +130,7 @@ class WiderRun(Run):
 
     def by_other_means(self, a, b):
         name, x, y = self.random.choice([*self.kernels]), self.buffers[a], self.buffers[b]
-        given = {"address": (x, y), "list": [[x.readonly(), y]], "table": [self.tables[a, b]]}[name]
+        given = {"address": (x, y), "list": [[x, y]], "table": [self.tables[a, b]]}[name]
         return (
             lambda value: self.kernels[name](32, *given, value),
             lambda arrays, value: np.copyto(

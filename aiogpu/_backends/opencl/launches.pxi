@@ -144,7 +144,9 @@ cdef class Launcher(Copier):
         memset(&description, 0, sizeof(description))
         description.type, description.buffer = IMAGE1D_BUFFER, memory
         description.sizes[0] = size_of(access) // format[2]
-        memory = self.cl.clCreateImage(self.context, MEM_READ_WRITE, format, &description, NULL, status)
+        memory = self.cl.clCreateImage(
+            self.context, MEM_READ_WRITE, format, &description, NULL, status
+        )
         return self.own(memory, status)
 
     cdef Handle copy_of(self, Access* access, int* status) noexcept nogil:

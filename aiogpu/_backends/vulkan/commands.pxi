@@ -39,6 +39,7 @@ cdef class Recorder(Player):
     cdef Commands* commands
     cdef Pipeline* bound
     cdef bint writes_host
+    cdef bint is_offset  # the last dispatch had a base
     cdef Storage between  # room for copies that take two steps, once there is one
     cdef int64_t between_at
 
@@ -60,7 +61,7 @@ cdef class Recorder(Player):
                 commands.for_transfers = for_transfers
                 commands.older, self.newest = self.newest, commands
         self.commands, self.bound, self.writes_host = commands, NULL, False
-        self.between.handle = 0
+        self.between.handle, self.is_offset = 0, False
         if not commands:
             return ERROR_OUT_OF_HOST_MEMORY
         commands.next = NULL

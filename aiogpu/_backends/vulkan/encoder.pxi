@@ -138,7 +138,7 @@ cdef class Encoder(Launcher):
             constants.sides[side][0] = box.sides[side].offset % 256
             constants.sides[side][1] = box.rows.strides[side]
             constants.sides[side][2] = box.slices.strides[side]
-            places[side] = Place(box.sides[side].storage, box.sides[side].offset // 256 * 256, 0, NULL)
+            places[side] = Place(box.sides[side].storage, box.sides[side].offset & -256, 0, NULL)
             accesses[side] = Access(&places[side], 0, (constants.sides[side][0] + span + 3) & -4, 0)
         if not self.box_copy:
             with gil:  # once

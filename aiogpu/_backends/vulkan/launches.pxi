@@ -19,14 +19,16 @@ cdef class Launcher(Recorder):
             self.vk.vkCmdBindPipeline(handle, BIND_POINT_COMPUTE, pipeline.handle)
             self.bound = pipeline
         for index in range(pipeline.count):
-            status = status or self.fill_in(&pipeline.writes[index], &pipeline.bindings[index], step)
-        if pipeline.pushes and not status:
+            status = self.fill_in(&pipeline.writes[index], &pipeline.bindings[index], step)
+            if status:
+                return status
+        if pipeline.pushes:
             self.vk.vkCmdPushDescriptorSetKHR(
                 handle, BIND_POINT_COMPUTE, pipeline.layout, pipeline.set_count - 1,
                 pipeline.count, pipeline.writes,
             )
         elif pipeline.count:
-            status = status or self.bind_sets(pipeline)
+            status = self.bind_sets(pipeline)
         if status:
             return status
         if pipeline.push_size:
@@ -42,6 +44,10 @@ cdef class Launcher(Recorder):
         cdef uint32_t[3] groups, base
         cdef Access* counts
         cdef int index
+        if step.kind == STEP_LAUNCH_INDIRECT and self.is_offset:
+            self.vk.vkCmdDispatch(handle, 0, 0, 0)  # or lavapipe would keep that base
+            self.barrier()
+        self.is_offset = step.kind == STEP_LAUNCH_AT
         if step.kind == STEP_LAUNCH_INDIRECT:
             # Only here, as every other barrier would be slower for covering that stage.
             self.barrier_of(STAGE_COMPUTE | STAGE_TRANSFER,

@@ -18,6 +18,7 @@ from aiogpu._core.player cimport (
     STEP_COPY,
     STEP_FILL,
     STEP_LAUNCH,
+    STEP_LAUNCH_AT,
     STEP_LAUNCH_INDIRECT,
     STEP_PREPARE,
     STEP_REPLAY,
