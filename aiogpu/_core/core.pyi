@@ -209,7 +209,7 @@ class Planner:
 def twin_of(whole: Op) -> Op:
     """A graph's operation once more, with no steps yet."""
 
-def replace_steps(twin: Op, whole: Op, changes: dict[Op, Op]) -> None:
+def replace_steps(twin: Op, whole: Op, changes: dict[Op, Op], cuts: dict[object, object]) -> None:
     """Gives the twin the steps of `whole`, with each key's replaced by its value's."""
 
 # Order

@@ -2,6 +2,7 @@
 
 cdef enum:
     PART_WEIGHT = 128  # a long graph goes in parts, so that urgent work can come between
+    WORTH_KEEPING = 64  # steps in a row that no slot changes, which then have a part to themselves
 
 
 @cython.final
@@ -63,27 +64,16 @@ cdef class Planner:
     def finish(self, Op whole not None, Player player not None, bint native, bint insists,
                bint in_one):
         """Gives `whole` the steps, in parts unless `in_one`."""
-        cdef Recording recording = None
         cdef Op op, part = None
         cdef int level, left = sum([len(ops) for ops in self.levels])
         parts = []
         for level in range(len(self.levels)):
             for op in self.levels[level]:
                 if part is None or (part.weight >= PART_WEIGHT and not in_one):
-                    part = new_part(player, left if in_one else min(left, PART_WEIGHT))
-                    recording = part.keeps
-                    recording.series.native, recording.series.insists = native, insists
+                    part = new_part(player, left if in_one else min(left, PART_WEIGHT), native,
+                                    insists)
                     parts.append(part)
-                elif recording.entries[recording.series.count - 1].level != level:
-                    recording.barriers += 1
-                recording.entries[recording.series.count] = Entry(&op.step, level, 0)
-                if op in self.replaceable:
-                    recording.places.setdefault(op, []).append(recording.series.count)
-                recording.series.count += 1
-                push(&recording.ops, op)
-                part.weight = 1 if in_one else part.weight + op.weight
-                part.launches += op.launches
-                part.cost.seconds += op.cost.seconds
+                append(part, op, level, op in self.replaceable, in_one)
                 left -= 1
         whole.parts = parts
 
@@ -99,12 +89,44 @@ def twin_of(Op whole not None):
     return twin
 
 
-def replace_steps(Op twin not None, Op whole not None, dict changes not None):
+def replace_steps(Op twin not None, Op whole not None, dict changes not None, dict cuts not None):
     """Gives the twin the steps of `whole`, with each key's replaced by its value's.
 
-    Those must touch the same memory or none, so that the order still holds.
+    Those must touch the same memory or none, so that the order still holds. `cuts` is for this
+    function to keep things in.
     """
-    twin.parts = [replaced(part, changes) for part in whole.parts]
+    cdef Op part
+    parts = []
+    for part in whole.parts:
+        changed = tuple([op for op in (<Recording>part.keeps).places if op in changes])
+        if (part, changed) not in cuts:
+            cuts[part, changed] = cut_around(part, changed)
+        for piece in cuts[part, changed]:
+            parts.append(replaced(piece, changes))
+    twin.parts = parts
+
+
+cdef list cut_around(Op part, tuple changed):
+    """In pieces, so that the driver needn't record the long runs between these steps again."""
+    cdef Recording base = part.keeps
+    cdef Series* series = base.series
+    cdef int index, first, end, done = 0
+    cdef Op op, piece
+    edges, pieces = {0, series.count}, []
+    for index in sorted([index for op in changed for index in base.places[op]] + [series.count]):
+        if index - done >= WORTH_KEEPING:
+            edges |= {done, index}
+        done = index + 1
+    if len(edges) == 2 or not series.native or part.weight > 1:
+        return [part]
+    in_order = sorted(edges)
+    for first, end in zip(in_order, in_order[1:]):
+        piece = new_part(base.player, end - first, True, series.insists)
+        for index in range(first, end):
+            op = <Op>base.ops.items[index]
+            append(piece, op, base.entries[index].level, op in base.places, True)
+        pieces.append(piece)
+    return pieces
 
 
 cdef Op replaced(Op part, dict changes):
@@ -114,12 +136,11 @@ cdef Op replaced(Op part, dict changes):
     changed = [op for op in base.places if op in changes]
     if not changed:
         return part
-    twin = new_part(base.player, base.series.count)
+    twin = new_part(base.player, base.series.count, base.series.native, base.series.insists)
     twin.weight, twin.launches, twin.cost = part.weight, part.launches, part.cost
     recording = twin.keeps
     recording.base, recording.barriers = base, base.barriers
     recording.series.count = base.series.count
-    recording.series.native, recording.series.insists = base.series.native, base.series.insists
     memcpy(recording.entries, base.entries, base.series.count * sizeof(Entry))
     for old in changed:
         new = changes[old]
@@ -142,7 +163,7 @@ cdef int level_of(Command command) except -1:
     return command.level
 
 
-cdef Op new_part(Player player, int room):
+cdef Op new_part(Player player, int room, bint native, bint insists):
     cdef Op part = new_op(GRAPH, "graph", STEP_REPLAY, 0, 0, Cost(0))
     cdef Recording recording = Recording.__new__(Recording)
     recording.player, recording.entries = player, <Entry*>zeroed(room, sizeof(Entry))
@@ -150,5 +171,20 @@ cdef Op new_part(Player player, int room):
     if not recording.series:
         raise MemoryError
     recording.series.entries, recording.places = recording.entries, {}
+    recording.series.native, recording.series.insists = native, insists
     part.step.code, part.keeps, part.weight = recording.series, recording, 0
     return part
+
+
+cdef int append(Op part, Op op, int level, bint replaceable, bint in_one) except -1:
+    cdef Recording recording = part.keeps
+    cdef int count = recording.series.count
+    recording.barriers += count > 0 and recording.entries[count - 1].level != level
+    recording.entries[count] = Entry(&op.step, level, 0)
+    recording.series.count += 1
+    if replaceable:
+        recording.places.setdefault(op, []).append(count)
+    part.weight = 1 if in_one else part.weight + op.weight
+    part.launches += op.launches
+    part.cost.seconds += op.cost.seconds
+    return push(&recording.ops, op)

@@ -89,6 +89,7 @@ class Variant(Replayable):
         self._bindings = bindings
         self._native = native
         self._with_slots: dict[Call, Op] = {}
+        self._cuts: dict[object, object] = {}
         self.revisions: dict[object, Replayable] = {}  # for the graph to keep
         samples = script.samples.values()
         ops = [self._op_of(c) if c.ready() else c.guess(engine, bindings) for c in samples]
@@ -130,7 +131,7 @@ class Variant(Replayable):
             if (old := self._op_of(call)) not in changes:
                 changes[old] = call.resolve(bindings)
                 yield
-        replace_steps(twin, self._op, changes)
+        replace_steps(twin, self._op, changes, self._cuts)
 
     def _op_of(self, call: Call) -> Op:
         """The same object each time, for a call with slots."""

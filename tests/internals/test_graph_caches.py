@@ -2,11 +2,13 @@
 
 import pytest
 
+import aiogpu
 from aiogpu import Slot
 from aiogpu._engine import variants
 from aiogpu._engine.calls import Call
 from tests import kernels
 from tests.conformance.core import has_command_buffers, holds, one_loop
+from tests.conftest import BACKENDS, SELECTORS
 
 pytestmark = [pytest.mark.anyio, one_loop]
 
@@ -54,3 +56,20 @@ async def test_a_new_value_or_size_redoes_only_the_calls_that_take_it(gpu, monke
         await graph.replay(step=step, n=64 * (step % 2))
     assert len(checked) == 20
     assert await holds(y, 21 * 250 + 500 * sum(range(1, 20, 2)))
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each.values != ("opencl",)])
+async def test_the_driver_keeps_what_it_has_recorded_around_a_changing_value(tap, backend):
+    async with aiogpu.open(SELECTORS[backend]) as gpu:
+        blend = await kernels.kernel(gpu, "blend")
+        x, y, total = await gpu.zeros(1, "u4"), await gpu.zeros(1, "u4"), 0
+        with gpu.record() as graph:
+            for index in range(201):
+                blend(1, x, y, Slot("salt", 0) if index == 100 else index, 1)
+        for salt in range(5):
+            tap.reset()
+            await graph.replay(salt=salt)
+            for index in range(201):
+                total = (total * 31 + (salt if index == 100 else index)) % 2**32
+        assert tap.count(("vkCmdDispatch", "cuLaunchKernel", "cuGraphAddKernelNode")) == 1
+        assert await holds(y, total)
