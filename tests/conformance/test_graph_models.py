@@ -51,19 +51,19 @@ async def test_a_chain_of_fifty_temporaries_holds_three(selector, built):
 @pytest.mark.parametrize("seed", range(4))
 async def test_temporaries_of_any_sizes_and_lifetimes(gpu, seed):
     rng, blend = random.Random(seed), await kernels.kernel(gpu, "blend")
-    out, expected = await gpu.zeros(64, "u4"), np.zeros(64, "u4")
+    out, expected = await gpu.zeros(128, "u4"), np.zeros(128, "u4")
     before, made, alive = gpu.statistics().bytes_in_use, 0, []
     with gpu.record(native=has_command_buffers(gpu) and seed % 2 == 0) as graph:
         out.fill(0)
         for salt in range(150):
-            size = 64 * rng.randrange(1, 9)
+            size = 128 * rng.randrange(1, 9)
             alive.append((await gpu.zeros(size, "u4"), np.zeros(size, "u4")))
             made += 4 * size
             for (x, host_x), (y, host_y) in [rng.sample([*alive, (out, expected)], 2)] * 2 + [
                 (alive[0], (out, expected))
             ]:
-                blend(64, x[-64:], y[-64:], salt, 64)
-                host_y[-64:] = host_y[-64:] * 31 + host_x[:-65:-1] + salt
+                blend(128, x[-128:], y[-128:], salt, 128)
+                host_y[-128:] = host_y[-128:] * 31 + host_x[:-129:-1] + salt
             while len(alive) > rng.randrange(1, 7):
                 del alive[rng.randrange(len(alive))]
     assert gpu.statistics().bytes_in_use - before < made / 5

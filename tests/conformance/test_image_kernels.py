@@ -181,7 +181,7 @@ async def test_images_in_a_graph(gpu, native):
 
 
 @with_images
-@pytest.mark.parametrize("rows", [64, 100_000], ids=["in a slab", "alone"])
+@pytest.mark.parametrize("rows", [128, 100_000], ids=["in a slab", "alone"])
 async def test_texel_buffers(gpu, rows):
     kernel = await either(
         gpu,
@@ -194,11 +194,11 @@ async def test_texel_buffers(gpu, rows):
             int i = int(gl_GlobalInvocationID.x); vec4 c = texelFetch(source, i);
             imageStore(target, i, vec4(c.x + c.w)); }""",
     )
-    host = np.random.default_rng(0).random((rows + 64, 4), "f4")
-    source, target = await gpu.array(host), await gpu.zeros(rows + 64, "f4")
-    kernel(64, source[64:], target[64:])
-    kernel(64, source, target)
-    assert_allclose(await target[:128].read(), host[:128, 0] + host[:128, 3], 1e-6)
+    host = np.random.default_rng(0).random((rows + 128, 4), "f4")
+    source, target = await gpu.array(host), await gpu.zeros(rows + 128, "f4")
+    kernel(128, source[128:], target[128:])
+    kernel(128, source, target)
+    assert_allclose(await target[:256].read(), host[:256, 0] + host[:256, 3], 1e-6)
     for given, words in [
         (source[:, ::2], "contiguous"),
         (source[:0], "1 to"),

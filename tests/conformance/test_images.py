@@ -178,13 +178,13 @@ async def test_bad_images(gpu):
         with pytest.raises(kind, match=words):
             await gpu.image(*arguments, layers=layers)
     image = await gpu.image((2, 3), "rgba8unorm")
-    unlike, signed = await gpu.image((2, 3), "rgba8uint"), await gpu.image(3, "r8snorm")
+    unlike, signed = await gpu.image((2, 3), "rgba8uint"), await gpu.image(3, "r16snorm")
     for use, words in [
         (lambda: image.write(np.zeros((2, 3), "u1")), "channels last"),
         (lambda: image.write(np.zeros((2, 3, 4), "f4")), "image has uint8"),
         (lambda: image.fill((1, 2, 3)), "4 channels"),
         (lambda: image.fill(0.5), "uint8"),
-        (lambda: signed.fill(-128), "-127"),
+        (lambda: signed.fill(-32768), "-32767"),
         (lambda: image.readonly().fill(0), "readonly"),
         (lambda: image.copy_from(unlike), "alike"),
         (lambda: image.copy_from(image), "overlap"),

@@ -76,8 +76,9 @@ async def test_any_view_is_read_written_filled_and_copied(gpu, dtype):
         ((40, 101, 103), "i4", s_[1::2, 2:, ::2]),
         ((3, 2_500_000), "i4", s_[::2, 7:]),
         ((400_001,), "u2", s_[::2]),
+        ((8, 256, 1024), "f4", s_[:, 100:, 900:]),
     ],
-    ids=["crop", "channel", "uneven", "long rows", "step"],
+    ids=["crop", "channel", "uneven", "long rows", "step", "far corner"],
 )
 async def test_large_views(gpu, shape, dtype, index):
     host = noise(shape, dtype)

@@ -65,6 +65,8 @@ cdef class Copier(Player):
             return self.copy_bytes(box.sides[0], box.sides[1], box.width)
         if self.buffer:
             return NO_COMMAND_BUFFER
+        if overhangs(box, 0) or overhangs(box, 1):
+            return self.copy_last_apart(box[0])
         for side in range(2):
             origins[side][0] = 0 if box.sides[side].storage.address else box.sides[side].offset
             origins[side][1] = origins[side][2] = 0
@@ -83,6 +85,16 @@ cdef class Copier(Player):
             rows[side], slices[side], rows[host], slices[host], address_of(box.sides[host]), 0,
             NULL, self.event(),
         )
+
+    cdef int copy_last_apart(self, Box box) noexcept nogil:
+        cdef Axis* axis = &box.slices if box.slices.length > 1 else &box.rows
+        cdef int status
+        axis.length -= 1
+        status = self.copy_box(&box)
+        box.sides[0].offset += axis.length * axis.strides[0]
+        box.sides[1].offset += axis.length * axis.strides[1]
+        axis.length = 1
+        return status or self.copy_box(&box)
 
     cdef int copy_region(self, Side* sides, Region* region) noexcept nogil:
         cdef Handle source = memory_of(sides[0]), target = memory_of(sides[1])
@@ -129,7 +141,7 @@ cdef class Copier(Player):
             storage.handle = <size_t>self.cl.clCreateBuffer(
                 self.context, MEM_READ_WRITE, SCRATCH_SIZE, NULL, &status
             )
-        scratch[0] = Side(storage, 0)
+        storage.size, scratch[0] = SCRATCH_SIZE, Side(storage, 0)
         return status
 
     cdef int write(self, Side target, char* source, int64_t size) noexcept nogil:
@@ -212,6 +224,14 @@ cdef inline Handle memory_of(Side side) noexcept nogil:
 
 cdef inline char* address_of(Side side) noexcept nogil:
     return side.storage.address + side.offset
+
+
+cdef inline bint overhangs(Box* box, int side) noexcept nogil:
+    """NVIDIA wants the gap after the last row to lie in the buffer too."""
+    cdef Axis* axis = &box.slices if box.slices.length > 1 else &box.rows
+    cdef Storage* storage = box.sides[side].storage
+    cdef int64_t end = box.sides[side].offset + axis.length * axis.strides[side]
+    return storage.address == NULL and end > storage.size
 
 
 cdef void to_coordinates(Texture* texture, int64_t* ours, size_t* its, size_t none) noexcept nogil:

@@ -35,6 +35,7 @@ from aiogpu._core.player cimport (
     WRITES,
     Access,
     Allocation,
+    Axis,
     Box,
     Code,
     Player,
