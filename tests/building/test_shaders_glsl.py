@@ -56,6 +56,20 @@ def first_error(*units):
 class TestEveryCompiler:
     """Also run with the compiler in slangpy, from the Slang tests."""
 
+    @pytest.mark.parametrize(
+        ("name", "newest"),
+        [
+            ("KHR_cooperative_matrix", (1, 5)),
+            ("KHR_cooperative_matrix", (1, 6)),
+            ("NV_cooperative_matrix2", (1, 6)),
+        ],
+    )
+    def test_cooperative_matrices_get_the_newest_version(self, compiler, name, newest):
+        headers = {"m.h": f"#extension GL_{name} : enable\n"}
+        text = f'{V}#include "m.h"\n{SIZED}'
+        shader = build(ShaderUnit("k", text, {"N": "32"}, headers=headers), version=newest)
+        assert (shader.version, shader.signatures[0].local_size) == (newest, (32, 1, 1))
+
     @pytest.mark.parametrize(("newest", "made"), [((1, 0),) * 2, ((1, 4),) * 2, ((1, 6), (1, 5))])
     def test_names_constants_and_version(self, compiler, newest, made):
         text = """// Größe\n/* before */ #version 460

@@ -14,8 +14,10 @@ from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.diagnostics import build_error
 from aiogpu._languages.text import is_surely_hlsl
 
-# For 1.6, compilers give every local size by id, which needs a feature and gains a kernel nothing.
-_NEWEST = (1, 5)
+# For 1.6, compilers give every local size by id, which needs a feature. Only cooperative matrices
+# gain by it. NVIDIA's first extension for them does not, and older compilers know no other.
+_USUAL, _NEWEST = (1, 5), (1, 6)
+_MATRICES = re.compile(r"\b(?:GL_KHR_cooperative_matrix|GL_NV_cooperative_matrix2|CoopMat)\b")
 _LINK_ONLY = re.compile(r"Linking compute stage: (?:Missing entry point|No function definition)")
 # Slang only warns of these two, and the kernel would read one buffer in place of another.
 _SHARED_REGISTER = (r"warning(?:\[E| )39029", r"warning(?:\[E| )39001")
@@ -95,9 +97,14 @@ def _compile(
         raise UnsupportedError(f"Vulkan builds GLSL, HLSL, Slang and SPIR-V, not {language!r}.")
     if not units:
         raise ArgumentError("There is nothing to link.")
-    version = min(max((newest[0], newest[1]), (1, 0)), _NEWEST)
+    version = min(max((newest[0], newest[1]), (1, 0)), _wanted_version(units))
     run = {"glsl": _run_glsl, "hlsl": _run_hlsl, "slang": _run_slang}[language]
     return run(units, version, link)
+
+
+def _wanted_version(units: Sequence[ShaderUnit]) -> Version:
+    texts = (text for unit in units for text in unit.sources.values())
+    return _NEWEST if any(map(_MATRICES.search, texts)) else _USUAL
 
 
 def _run_glsl(units: Sequence[ShaderUnit], version: Version, link: bool) -> tuple[bytes, str]:

@@ -11,6 +11,7 @@ from aiogpu._errors import BuildError, UnsupportedError
 
 SOURCE = "aiogpu-source.comp"
 _OUTPUT = "aiogpu-output.spv"
+_FIRST_TAKEN = ((1, 3), (1, 5), (1, 6))  # the SPIR-V of Vulkan 1.1, 1.2 and 1.3
 
 
 def run(
@@ -18,7 +19,7 @@ def run(
 ) -> tuple[bytes | None, str]:
     if compiler.kind == "glslang-library":
         return _call_library(compiler.path, text, options, version)
-    vulkan = "vulkan1.2" if version >= (1, 5) else "vulkan1.1" if version >= (1, 3) else "vulkan1.0"
+    vulkan = f"vulkan1.{sum(version >= first for first in _FIRST_TAKEN)}"
     spirv = f"{version[0]}.{version[1]}"
     if compiler.kind == "glslang":
         ours = ["-V", "--target-env", vulkan, "--target-env", f"spirv{spirv}"]
