@@ -242,3 +242,24 @@ def test_slangpy_is_never_imported():
         check_unit(ShaderUnit("k", "void f() {}"), "slang", (1, 3))
         print("slangpy" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_cooperative_matrices_get_the_newest_version():
+    shader = build(
+        f"""using namespace linalg;
+        {KERNEL % (32, "k")}, RWStructuredBuffer<float> y) {{
+            let m = CoopMat<float, MemoryScope.Subgroup, 16, 16,
+                CoopMatMatrixUse.MatrixAccumulator>(1);
+            m.Store<CoopMatMatrixLayout.RowMajor>(y, 0, 16); }}""",
+        version=(1, 6),
+    )
+    assert shader.version == (1, 6) and "cooperative_matrix" in shader.needs
+
+
+def test_capabilities_beyond_the_profile_leave_the_log_empty():
+    build(
+        f"""Texture2D<float> images[4]; SamplerState how;
+        {KERNEL % (4, "k")}, RWStructuredBuffer<float> y) {{
+            float value = images[NonUniformResourceIndex(i.x)].SampleLevel(how, 0, 0);
+            y[i.x] = WaveActiveSum(value); }}"""
+    )

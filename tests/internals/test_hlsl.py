@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu._building.shaders import ShaderUnit, compile_shader, locate, translate
-from aiogpu._languages.spirv import binary
+from aiogpu._languages.spirv import binary, read
 from tests.conformance.core import one_loop
 
 # Builds are slow and know no event loop, so one loop will do.
@@ -298,3 +298,47 @@ async def test_wgsl_is_refused_with_a_tool_that_takes_it(gpu, tmp_path):
     for source, language in ((text, None), (tmp_path / "k.wgsl", None), ("fn f() {}", "wgsl")):
         with pytest.raises(aiogpu.UnsupportedError, match=r"WGSL.*naga.*tint"):
             await gpu.build(source, language=language)
+
+
+@needs_slang
+@pytest.mark.parametrize("language", ["hlsl", "slang"])
+async def test_a_byte_address_buffer_takes_any_dtype(vulkan_gpu, language):
+    gpu = vulkan_gpu
+    text = f"""ByteAddressBuffer x; RWByteAddressBuffer y; RWStructuredBuffer<uint> typed;
+        {ONE} main() {{ y.Store<float>(0, asfloat(x.Load(4))); y.Store(4, typed[0]); }}"""
+    kernel = await gpu.build(text, language=language).main
+    x, y = await gpu.array([1, 2], "f4"), await gpu.zeros(1, "u8")
+    kernel(1, x, y, await gpu.zeros(1, "u4"))
+    assert_array_equal((await y.read()).view("f4"), [2, 0])
+    with pytest.raises(aiogpu.ArgumentError, match="'typed' expects a buffer of uint"):
+        kernel(1, x, y, x)
+
+
+@needs_slang
+@pytest.mark.parametrize("language", ["hlsl", "slang"])
+@pytest.mark.parametrize(
+    ("declared", "parameter", "name"),
+    [
+        ("struct S { RWByteAddressBuffer y; }; ParameterBlock<S> s;", "", "s.y"),
+        ("struct S { RWByteAddressBuffer y; }; ConstantBuffer<S> s;", "", "s.y"),
+        ("struct S { RWByteAddressBuffer y; }; uniform S s;", "", "s.y"),
+        ("namespace inner { RWByteAddressBuffer y; }", "", "inner::y"),
+        ("", "RWByteAddressBuffer y", "y"),
+    ],
+)
+async def test_a_byte_address_buffer_is_known_anywhere(language, declared, parameter, name):
+    text = f"{declared} {ONE} main({parameter}) {{ {name}.Store(0, 1u); {name}.Store(4, 1.0); }}"
+    (signature,) = read(compile_shader([ShaderUnit("k", text)], language, (1, 3))[0]).signatures
+    (buffer,) = (each for each in signature.parameters if each.kind == "buffer")
+    assert buffer.aliases[-1].name == "void"
+
+
+@needs_slang
+@pytest.mark.parametrize("language", ["hlsl", "slang"])
+async def test_an_array_of_byte_address_buffers(vulkan_gpu, language):
+    gpu = vulkan_gpu
+    text = f"""RWByteAddressBuffer raw[2];
+        {ONE} main() {{ raw[0].Store<float>(0, 2 * raw[1].Load<float>(0)); }}"""
+    y, x = await gpu.zeros(1, "f4"), await gpu.array([3], "f4")
+    gpu.build(text, language=language).main(1, [y, x])
+    assert_array_equal(await y.read(), [6])

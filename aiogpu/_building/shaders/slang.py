@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import TypeVar
 
-from aiogpu._building.shaders import slang_entries
+from aiogpu._building.shaders import raw_buffers, slang_entries
 from aiogpu._building.shaders.slang_files import UnitFiles
 from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError, UnsupportedError
@@ -44,6 +44,13 @@ _OPTIONS = (
     *("-preserve-params", "-O0"),
     # These warn of buffers and numbers in one parameter list, which is how kernels are written.
     *("-warnings-disable", "31106,31107"),
+    # The profile only sets the version of SPIR-V, so whatever has a capability goes beyond it.
+    *("-warnings-disable", "41012"),
+)
+_NOT_PRESERVED = "Unhandled global inst in spirv-emit"
+_DROPPED = (
+    "warning: Slang can't keep the unused parameters of this source, as with an array of "
+    "ByteAddressBuffer. Its kernels take no resource that all of them leave unused."
 )
 
 
@@ -52,7 +59,8 @@ def _session(path: str) -> tuple[ctypes.CDLL, int]:
     """A session takes a third of a second to make, so a worker keeps it."""
     try:
         library = ctypes.CDLL(path)
-        for name, (result, *arguments) in (*_FUNCTIONS.items(), *slang_entries.FUNCTIONS.items()):
+        functions = {**_FUNCTIONS, **slang_entries.FUNCTIONS, **raw_buffers.FUNCTIONS}
+        for name, (result, *arguments) in functions.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
@@ -78,7 +86,13 @@ def run(
         options += ["-profile", f"spirv_{version[0]}_{version[1]}"]
     if not link:
         options.append("-no-codegen")
-    return _run(path, unit, options, (), take or take_spirv)
+    code, log = _run(path, unit, options, (), take or take_spirv)
+    if code is None and _NOT_PRESERVED in log:
+        options.remove("-preserve-params")
+        code, log = _run(path, unit, options, (), take or take_spirv)
+        if code is not None:
+            log = f"{log}\n{_DROPPED}".strip()
+    return code, log
 
 
 def to_cuda(
@@ -165,8 +179,10 @@ def _code(library: ctypes.CDLL, request: int) -> bytes:
 
 
 def take_spirv(library: ctypes.CDLL, request: int) -> bytes:
-    spirv = _code(library, request)
-    return spirv and slang_entries.list_parameters(library, request, spirv)
+    if not (spirv := _code(library, request)):
+        return spirv
+    spirv = raw_buffers.mark(library, request, spirv)
+    return slang_entries.list_parameters(library, request, spirv)
 
 
 def _take_cuda(library: ctypes.CDLL, request: int) -> tuple[str, str]:

@@ -180,17 +180,23 @@ class Wrapper:
         self._parameters += [f"void *{argument}", f"size_t {argument}_size"]
         self._settings.append(f"{target}.data = (decltype({target}.data)){argument};")
         if place.kind["baseShape"] == "byteAddressBuffer":
-            kind = parameter.type
+            kind, aliases = parameter.type, parameter.aliases
             self._settings.append(f"{target}.sizeInBytes = {argument}_size;")
         else:
-            kind = _element(place.kind["resultType"])
+            kind, aliases = _element(place.kind["resultType"]), ()
             self._settings += [
                 f'static_assert(sizeof(*{target}.data) == {kind.size}, "layout");',
                 f"{target}.count = {argument}_size / {kind.size};",
             ]
         readonly = place.kind.get("access", "read") == "read"
         return Parameter(
-            parameter.name, "buffer", kind, readonly, unused=parameter.unused, sized=True
+            parameter.name,
+            "buffer",
+            kind,
+            readonly,
+            aliases=aliases,
+            unused=parameter.unused,
+            sized=True,
         )
 
 

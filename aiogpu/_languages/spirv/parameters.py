@@ -16,6 +16,7 @@ from aiogpu._languages.spirv.types import Layouts
 SLANG_PARAMETERS = "entryPointParams"  # the struct in which it gathers an entry point's parameters
 
 _BLOCKS = (Decoration.Block, Decoration.BufferBlock)
+_RAW_BLOCKS = ("type.ByteAddressBuffer", "type.RWByteAddressBuffer")  # as DXC names them
 _LAID_OUT = (
     *(Opcode.TypeInt, Opcode.TypeFloat, Opcode.TypeVector),
     *(Opcode.TypeArray, Opcode.TypeStruct, Opcode.TypePointer),
@@ -75,6 +76,8 @@ class Parameters:
         blocks = [self._block(id, self._one(id), kind == "uniform") for id in ids]
         types = blocks if kind == "uniform" else list(map(_element, blocks))
         first, *aliases = dict.fromkeys(types) if len(types) > 1 else types
+        if any(self._module.name(self._one(id).result) in _RAW_BLOCKS for id in ids):
+            aliases.append(Type("opaque", "void", 0))  # it takes a buffer of any dtype
         return replace(
             start,
             kind="uniform" if kind == "uniform" else "buffer",

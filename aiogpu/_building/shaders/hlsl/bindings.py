@@ -49,7 +49,12 @@ def rebind(code: bytes, declared: Sequence[str]) -> bytes:
         order.append((rank, bool(known and counter), id, stem + counter))
     order.sort(key=lambda row: row[:2])
     new_names, places = [], []
-    for binding, (_, _, id, name) in enumerate(order):
+    numbers: dict[object, int] = {}
+    old = {item.words[:2]: item.words[2] for item in items if is_place(item)}
+    for _, _, id, name in order:
+        # Slang declares a ByteAddressBuffer again for each type that it is accessed as.
+        same = (names[id], *(old.get((id, each)) for each in _PLACES)) if names.get(id) else id
+        binding = numbers.setdefault(same, len(numbers))
         new_names.append(Instruction(Opcode.Name, (id, *_string(name))))
         places.append(Instruction(Opcode.Decorate, (id, Decoration.DescriptorSet, 0)))
         places.append(Instruction(Opcode.Decorate, (id, Decoration.Binding, binding)))
