@@ -164,10 +164,12 @@ class Checks:
                 )
 
     def refuse_launch(self) -> NoReturn:
-        raise UnsupportedError(
-            f"{self.signature.name} can't be launched: {self.signature.unsupported}. "
-            "Pass the data in plain buffers"
-        )
+        why, cure = self.signature.unsupported, "Pass the data in plain buffers or images"
+        if "_without_format" in why:
+            cure = "Declare each storage image's format, or open another device"
+        elif "device does not offer" in why:
+            cure = "Open a device whose `info.features` has them"
+        raise UnsupportedError(f"{self.signature.name} can't be launched: {why}. {cure}")
 
     def refuse_size(self, problem: str, size: Any, local: Any, groups: object) -> NoReturn:
         why = geometry.explain(problem, size, local, groups, self._kernel, self._limits)

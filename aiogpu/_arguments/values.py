@@ -110,9 +110,9 @@ def _pack_into(out: bytearray, offset: int, value: Any, kind: Type, addresses: A
             f"expects {kind.name}, got {describe(value)}, and a value has at most "
             f"{MAX_BYTES:,} bytes; upload it with `await gpu.array(...)`"
         )
-    if kind.address and value is None:
+    if value is None and (kind.address or (addresses and _is_address(kind))):
         return
-    if addresses and isinstance(value, View) and kind.size == 8 and _is_unsigned(kind):
+    if addresses and isinstance(value, View) and _is_address(kind):
         struct.pack_into("=Q", out, offset, addresses(value, kind))
     elif (raw := _as_laid_out(value, kind)) is not None:
         out[offset : offset + len(raw)] = raw
@@ -143,9 +143,9 @@ def _pack_into(out: bytearray, offset: int, value: Any, kind: Type, addresses: A
         raise Misfit(f"has type {kind.name}, whose layout aiogpu can't tell; {cure}")
 
 
-def _is_unsigned(kind: Type) -> bool:
+def _is_address(kind: Type) -> bool:
     """Shaders also take an address as a `uint64_t` or a `uvec2`."""
-    return (kind.element or kind).dtype in ("u4", "u8")
+    return kind.size == 8 and (kind.element or kind).dtype in ("u4", "u8")
 
 
 def _as_laid_out(value: Any, kind: Type) -> bytes | None:

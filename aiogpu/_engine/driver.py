@@ -170,7 +170,7 @@ def _stop_all() -> None:
     began = time.monotonic()
     for threads in (threads for driver in drivers for threads in driver.callers):
         threads.stop()
-        threads.join(max(began + _BUSY_EXIT_SECONDS - time.monotonic(), 0))
+        threads.join(began + _BUSY_EXIT_SECONDS)
     began = time.monotonic()
     for driver in drivers:
         driver.stopped.wait(max(began + _EXIT_SECONDS - time.monotonic(), 0))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from queue import PriorityQueue, SimpleQueue
 from typing import Any
@@ -45,9 +46,10 @@ class Threads:
         for _ in self._threads:
             self._jobs.put((float("inf"), next(self._order), None))
 
-    def join(self, seconds: float | None = None) -> None:
+    def join(self, deadline: float | None = None) -> None:
+        """The deadline is a time of `time.monotonic`."""
         for thread in self._threads:
-            thread.join(seconds)
+            thread.join(deadline and max(deadline - time.monotonic(), 0))
 
     def _serve(self) -> None:
         while job := self._next():

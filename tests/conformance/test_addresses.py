@@ -99,6 +99,14 @@ async def test_addresses_inside_values(vulkan_gpu, declaration, x, y, arguments)
     )
 
 
+async def test_none_for_an_address_that_is_declared_as_numbers(vulkan_gpu):
+    text = "layout(push_constant) uniform P { uvec2 a, b; };"
+    body = "void main() { Ints(b).at[0] = a == uvec2(0) ? -1 : Source(a).at[0]; }"
+    kernel, (y,) = await shader(vulkan_gpu, REFERENCES + text + body), await ints(vulkan_gpu, 0)
+    kernel(1, None, y)
+    assert await holds(y, -1)
+
+
 @pytest.mark.needs("slangpy")
 async def test_slang_pointers(vulkan_gpu):
     gpu = vulkan_gpu
