@@ -14,6 +14,18 @@ with_images = pytest.mark.parametrize(
         if each.values[0] != "cuda"
     ],
 )
+SAMPLING = (
+    """kernel void k(read_only image2d_t image, sampler_t how, global const float2 *at,
+                     global float *out) {
+        out[get_global_id(0)] = read_imagef(image, how, at[get_global_id(0)]).x; }""",
+    """layout(binding = 0) uniform texture2D image;
+    layout(binding = 1) uniform sampler how;
+    layout(binding = 2) readonly buffer A { vec2 at[]; };
+    layout(binding = 3) buffer O { float o[]; };
+    void main() {
+        uint i = gl_GlobalInvocationID.x;
+        o[i] = textureLod(sampler2D(image, how), at[i], 0).x; }""",
+)
 
 
 async def shader(gpu, text, local="local_size_x = 1"):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import aiogpu
 from aiogpu import Sampler, Slot
 from tests.conformance.core import GatedStreams, holds, one_loop, settle
-from tests.conformance.imaging import either, filled, shader, with_images
+from tests.conformance.imaging import SAMPLING, either, filled, shader, with_images
 
 pytestmark = [pytest.mark.anyio, one_loop]
 
@@ -19,18 +19,6 @@ KINDS = {
     "2d[]": ((5, 9), 3, "image2d_array_t", "(int4)(x, y, z, 0)", "image2DArray", "p"),
     "3d": ((3, 5, 9), None, "image3d_t", "(int4)(x, y, z, 0)", "image3D", "p"),
 }
-SAMPLING = (
-    """kernel void k(read_only image2d_t image, sampler_t how, global const float2 *at,
-                     global float *out) {
-        out[get_global_id(0)] = read_imagef(image, how, at[get_global_id(0)]).x; }""",
-    """layout(binding = 0) uniform texture2D image;
-    layout(binding = 1) uniform sampler how;
-    layout(binding = 2) readonly buffer A { vec2 at[]; };
-    layout(binding = 3) buffer O { float o[]; };
-    void main() {
-        uint i = gl_GlobalInvocationID.x;
-        o[i] = textureLod(sampler2D(image, how), at[i], 0).x; }""",
-)
 
 
 def doubling(gpu, kind="2d"):

@@ -1,15 +1,18 @@
 """Choices that depend on a driver which the tests may not have."""
 
 import gc
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu._backends.opencl import context
 from aiogpu._backends.opencl.quirks import Quirks, quirks_of
 from aiogpu._backends.vulkan.context import choose_queues
 from aiogpu._building.staging import restore_places
+from tests.conformance.imaging import filled
 from tests.conftest import SELECTORS
 from tests.kernels import kernel
 
@@ -55,6 +58,21 @@ async def test_kept_sub_buffers_are_few_and_released_newest_first(
         assert (await y.read()).tolist() == [*range(200, 0, -1), *[0] * 824]
         assert (len(made), released) == (3, [])
     assert [handle for handle in released if handle in made] == made[::-1]
+
+
+@pytest.mark.anyio
+@pytest.mark.backends("opencl")
+async def test_the_layers_of_a_row_go_one_by_one_where_they_must(anyio_backend, monkeypatch, tap):
+    monkeypatch.setattr(
+        context, "quirks_of", lambda name: replace(quirks_of(name), copies_first_layer=True)
+    )
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        image, host = await filled(gpu, (37,), "rgba16float", 3)
+        out, upside_down = await gpu.empty(host.shape, "f2"), await gpu.array(host[::-1])
+        out.copy_from(image)
+        image.copy_from(upside_down)
+        assert_array_equal([await out.read(), await image.read()], [host, host[::-1]])
+    assert tap.calls["clEnqueueCopyImage"] == 6 and not tap.leaked()
 
 
 def test_a_log_that_ignores_line_marks_is_put_right():

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+import aiogpu
 from tests.conformance.core import has_command_buffers
+from tests.conformance.imaging import SAMPLING, either
 from tests.kernels import kernel, unbuilt
 
 SMALL = 64
@@ -52,6 +54,26 @@ async def graphs(gpu):
         assert (await z.read() == 9 + native).all()
 
 
+async def views_and_indirect_launches(gpu):
+    add, counts = await kernel(gpu, "add"), await gpu.array([1, 1, 1], "u4")
+    y = await gpu.zeros((SMALL // 2, 2), "i4")
+    add(aiogpu.Indirect(counts), y, 3, SMALL, local=SMALL)
+    y[1::2, 0].fill(1)
+    assert (await y[:, 0].read()).tolist() == [3, 1] * (SMALL // 4)
+
+
+async def images(gpu):
+    if gpu.backend == "cuda":
+        return
+    kernel, out = await either(gpu, *SAMPLING), await gpu.empty((2, 2), "f4")
+    first, second = [await gpu.image((2, 2), "r32float") for _ in range(2)]
+    await first.write([[1, 2], [3, 4]])
+    second.copy_from(first)
+    out.copy_from(second)
+    kernel(1, second, aiogpu.Sampler(), await gpu.array([0.75, 0.75], "f4"), out)
+    assert (await out.read()).tolist() == [[4, 2], [3, 4]]
+
+
 async def traced(gpu):
     """Not in ALL, as it changes how all the work beside it is submitted."""
     y = await gpu.zeros(SMALL, "i4")
@@ -60,4 +82,12 @@ async def traced(gpu):
     assert (await y.read() == 6).all()
 
 
-ALL = (launches, fills_and_copies, large_transfers, pinned_transfers, graphs)
+ALL = (
+    launches,
+    fills_and_copies,
+    large_transfers,
+    pinned_transfers,
+    graphs,
+    views_and_indirect_launches,
+    images,
+)

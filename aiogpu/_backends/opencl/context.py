@@ -103,7 +103,7 @@ class Context:
             self.api.clCreateImage, doing, self.handle, api.MEM_READ_WRITE, *described, None
         )
         image = self._settle(handle, form.nbytes, False, doing)
-        image.hold_image(form, True, (0, 0, 0))
+        image.hold_image(form, True, (*images.codes_of(form.kind.format), 0))
         return image
 
     def _settle(self, handle: c_void_p, size: int, host: bool, doing: str) -> MemoryObject:

@@ -7,7 +7,7 @@ NO_COMMAND_BUFFER_STATUS = NO_COMMAND_BUFFER
 
 cdef struct Ticket:  # of a submission, or of a command buffer
     Handle handle  # its last event, or the command buffer
-    Handles memories  # sub-buffers that were made for it alone
+    Handles memories  # sub-buffers and images that were made for it alone
     Handles others  # each entry's first and last event while timing, or the buffer's kernels
     # While the submission is paused:
     Step* paused  # its entry's
@@ -19,7 +19,7 @@ cdef class Copier(Player):
     cdef Functions cl
     cdef Handle context
     cdef int64_t max_pattern
-    cdef bint fills_fail, commands_take_properties
+    cdef bint fills_fail, copies_first_layer, commands_take_properties
     cdef Storage scratch[ALL_QUEUES]
     # Where calls go now: a queue, or else a command buffer.
     cdef Handle queue, buffer
@@ -40,6 +40,13 @@ cdef class Copier(Player):
             self.first = self.last
         self.last = NULL
         return &self.last
+
+    cdef Handle own(self, Handle memory, int* status) noexcept nogil:
+        """It is released with the ticket."""
+        if memory and not add(&self.ticket.memories, memory):
+            self.cl.clReleaseMemObject(memory)
+            status[0] = OUT_OF_HOST_MEMORY
+        return memory
 
     cdef int copy_bytes(self, Side source, Side target, int64_t size) noexcept nogil:
         if source.storage.texture or target.storage.texture:
@@ -117,13 +124,51 @@ cdef class Copier(Player):
             return self.cl.clEnqueueCopyImage(
                 self.queue, source, target, origin, origin, extent, 0, NULL, self.event()
             )
-        if image:
+        if self.copies_first_layer and sides[image].storage.texture.dimensions == 1:
+            if origin[1] + extent[1] > 1:
+                return self.copy_layers(sides[image], other, image, origin[1], extent[1])
+        return self.copy_with_buffer(memory_of(sides[image]), other, image, origin, extent)
+
+    cdef int copy_with_buffer(
+        self, Handle image, Side buffer, bint inward, size_t* origin, size_t* extent
+    ) noexcept nogil:
+        cdef Handle memory = memory_of(buffer)
+        if inward:
             return self.cl.clEnqueueCopyBufferToImage(
-                self.queue, source, target, other.offset, origin, extent, 0, NULL, self.event()
+                self.queue, memory, image, buffer.offset, origin, extent, 0, NULL, self.event()
             )
         return self.cl.clEnqueueCopyImageToBuffer(
-            self.queue, source, target, origin, extent, other.offset, 0, NULL, self.event()
+            self.queue, image, memory, origin, extent, buffer.offset, 0, NULL, self.event()
         )
+
+    cdef int copy_layers(
+        self, Side image, Side buffer, bint inward, size_t first, size_t count
+    ) noexcept nogil:
+        """Of a 1-D image, one by one, through an image that has a single layer."""
+        cdef Texture* texture = image.storage.texture
+        cdef uint32_t[2] format = [texture.views[0], texture.views[1]]
+        cdef size_t[3] extent = [texture.extent[0], 1, 1], start = [0, 0, 0], at = [0, first, 0]
+        cdef ImageDescription description
+        cdef Handle between
+        cdef int status = 0
+        memset(&description, 0, sizeof(description))
+        description.type, description.sizes[0], description.sizes[3] = IMAGE1D_ARRAY, extent[0], 1
+        between = self.own(self.cl.clCreateImage(
+            self.context, MEM_READ_WRITE, format, &description, NULL, &status
+        ), &status)
+        while at[1] < first + count and not status:
+            if inward:
+                status = self.copy_with_buffer(between, buffer, True, start, extent)
+                status = status or self.cl.clEnqueueCopyImage(
+                    self.queue, between, memory_of(image), start, at, extent, 0, NULL, self.event()
+                )
+            else:
+                status = self.cl.clEnqueueCopyImage(
+                    self.queue, memory_of(image), between, at, start, extent, 0, NULL, self.event()
+                ) or self.copy_with_buffer(between, buffer, False, start, extent)
+            at[1] += 1
+            buffer.offset += extent[0] * texture.texel
+        return status
 
     cdef int clear(self, Side image, char* colour) noexcept nogil:
         cdef size_t[3] origin = [0, 0, 0], extent

@@ -124,13 +124,6 @@ cdef class Launcher(Copier):
         made = sub_buffer(&self.cl, storage, offset_of(access), size_of(access), status)
         return self.own(made, status)
 
-    cdef Handle own(self, Handle memory, int* status) noexcept nogil:
-        """It is released with the ticket."""
-        if memory and not add(&self.ticket.memories, memory):
-            self.cl.clReleaseMemObject(memory)
-            status[0] = OUT_OF_HOST_MEMORY
-        return memory
-
     cdef Handle view_texels(self, Access* access, int* status) noexcept nogil:
         cdef uint32_t* format = self.formats[access.flags >> DETAIL_SHIFT]
         cdef Handle memory = memory_of(side_of(access))

@@ -76,6 +76,7 @@ cdef class OpenCLPlayer(Launcher):
         self.context, self.device, self.max_pattern = <Handle>context, <Handle>device, max_pattern
         self.keeps_sub_buffers = quirks.keeps_sub_buffers
         self.copies_texels = quirks.copies_texels
+        self.copies_first_layer = quirks.copies_first_layer
         self.fills_fail = quirks.fills_fail
         self.polls_synchronise = quirks.polls_synchronise
         self.commands_take_properties = extension is not None and extension >= (0, 9, 5)

@@ -16,6 +16,8 @@ class Quirks:
     keeps_sub_buffers: bool = False
     # It makes no image of a sub-buffer. So a texel buffer that needs one is copied, and back.
     copies_texels: bool = False
+    # Between a buffer and a 1-D image, it refuses to copy any layer but the first.
+    copies_first_layer: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
     # Its fill may do nothing and report success, so a pattern is written and then copied.
@@ -36,6 +38,7 @@ _TABLE = {
         queues_share_objects=True,
         needs_an_argument=True,
         keeps_sub_buffers=True,
+        copies_first_layer=True,
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
     "Portable Computing Language": Quirks(
