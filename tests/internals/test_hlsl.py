@@ -342,3 +342,16 @@ async def test_an_array_of_byte_address_buffers(vulkan_gpu, language):
     y, x = await gpu.zeros(1, "f4"), await gpu.array([3], "f4")
     gpu.build(text, language=language).main(1, [y, x])
     assert_array_equal(await y.read(), [6])
+
+
+async def test_a_type_is_laid_out_apart_in_a_cbuffer_and_a_structured_buffer(vulkan_gpu, build):
+    kernel = await build(
+        f"""struct Light {{ float3 place; float3 colour; }};
+        cbuffer Scene {{ Light sun; }};
+        StructuredBuffer<Light> lamps;
+        RWStructuredBuffer<float> y;
+        {ONE} k() {{ y[0] = sun.colour.x; y[1] = lamps[0].colour.x; }}"""
+    ).k
+    numbers, y = await vulkan_gpu.array(np.arange(12, dtype="f4")), await vulkan_gpu.zeros(2, "f4")
+    kernel(1, numbers.view("u1"), numbers.view("u1"), y)
+    assert (await y.read()).tolist() == [4, 3]

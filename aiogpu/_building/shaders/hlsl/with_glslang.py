@@ -63,4 +63,6 @@ def _compile(
             logs.append(log)
     if not kernels:
         return b"", log
-    return repack(rebind(merge(declarations, kernels), words)), merge_logs(logs)
+    # Packed first, or a type that a `cbuffer` has too would be merged with the structured one.
+    merged = merge(repack(declarations), [repack(kernel) for kernel in kernels])
+    return rebind(merged, words), merge_logs(logs)
