@@ -215,6 +215,7 @@ cdef class Player:
     cdef Line _waiting[ALL_QUEUES]
     cdef Line _running[ALL_QUEUES]
     cdef double _last_end[ALL_QUEUES]
+    cdef double _paused_at[ALL_QUEUES]
     cdef int _weight
     cdef int _submissions
     cdef Series* _recorded
@@ -232,6 +233,7 @@ cdef class Player:
     cdef void barrier(self) noexcept nogil
     # For it to call.
     cdef void remember(self, Series* series, void* recorded) noexcept nogil
+    cdef int pause(self, int queue) noexcept nogil
     cdef void lose(self, int status) noexcept nogil
     # For the core.
     cdef void post(self, Submission* submission) noexcept

@@ -289,6 +289,11 @@ cdef class Player:
             self._recorded.previous = series
         self._recorded = series
 
+    cdef int pause(self, int queue) noexcept nogil:
+        """Begins a wait for the device, whose naps start short again. Returns PAUSED."""
+        self._paused_at[queue] = clock_seconds()
+        return PAUSED
+
     cdef void lose(self, int status) noexcept nogil:
         shared_replace(&self.lost, 0, status)
         self.wake_keeper()
@@ -347,6 +352,7 @@ cdef class Player:
     cdef bint _submit_next(self, int queue) noexcept nogil:
         cdef Submission* before = NULL
         cdef Submission* submission = self._waiting[queue].first
+        cdef double paused_at = self._paused_at[queue]
         cdef int status
         if shared_get(&self.halted):
             return False
@@ -359,7 +365,7 @@ cdef class Player:
         status = self.submit(submission)
         submission.paused = status == PAUSED
         if submission.paused:
-            return False
+            return self._paused_at[queue] != paused_at
         submission.status = status
         if status and not submission.done:
             # Later submissions may depend on what was refused, and only the scheduler can tell.
@@ -417,7 +423,7 @@ cdef class Player:
 
     cdef double _nap(self, double active) noexcept nogil:
         """How long to sleep before looking again: 0 to spin, and -1 until there is more work."""
-        cdef double now = clock_seconds(), nap = -1, age, left
+        cdef double now = clock_seconds(), nap = -1, age, waited, left
         cdef double spin = TURN_SPIN_SECONDS if shared_get(&self._oldest_turn) else SPIN_SECONDS
         cdef bint spins = now - active < (POLITE_SPIN_SECONDS if self.polite else spin)
         cdef bint near = False
@@ -431,7 +437,8 @@ cdef class Player:
                 continue
             age = now - max(first.began, self._last_end[queue])
             # Naps grow with the wait, so they add a few percent to it and cost next to no CPU.
-            nap = min(age / 32 + 20e-6, LONGEST_NAP if nap < 0 else nap)
+            waited = min(age, now - self._paused_at[queue]) if first.paused else age
+            nap = min(waited / 32 + 20e-6, LONGEST_NAP if nap < 0 else nap)
             # With more behind it the device has no gap to fear.
             if not (self.polite or first.next) and first.seconds < FORESEEABLE_SECONDS:
                 left = first.seconds - age

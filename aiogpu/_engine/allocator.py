@@ -171,4 +171,7 @@ class Allocator:
                 if not self._claims:  # all have left, so nobody else would see to any excess
                     driver.player.alert()
 
-        driver.allocator.run(allocate)
+        if form:  # it may wait for the queue of uploads, which on some devices runs kernels too
+            driver.copiers[False].run(allocate, _NO_LIMIT)
+        else:
+            driver.allocator.run(allocate)

@@ -1,11 +1,14 @@
 """Images as memory: making, moving, ordering and pooling them."""
 
+import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import Slot, _testing
+from aiogpu._testing import Calls
+from tests import kernels
 from tests.conformance.core import GatedStreams, holds, one_loop, settle
 from tests.conformance.imaging import filled, with_images
 
@@ -111,6 +114,17 @@ async def test_work_on_an_image_is_ordered(gpu):
         await settle(gpu)
         assert {task.status for task in held} == {"pending"}
     assert await holds(out, 1) and await holds(image, 2)
+
+
+@one_loop
+async def test_an_image_that_waits_for_the_device_holds_up_no_buffer(tap, selector):
+    async with aiogpu.open(selector) as gpu, anyio.create_task_group() as group:
+        tap.stall()
+        group.start_soon(gpu.image, (8, 8), "r32float")
+        await kernels.until(lambda: tap.count(Calls.POLL))
+        with anyio.fail_after(30):
+            assert (await gpu.empty(5 << 20, "u1")).nbytes == 5 << 20
+        tap.resume()
 
 
 @one_loop

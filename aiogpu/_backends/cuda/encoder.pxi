@@ -58,6 +58,7 @@ cdef class Encoder(Player):
     # Where calls go now: a graph if there is one, and else the stream.
     cdef Handle stream, graph
     cdef Ticket* ticket
+    cdef int queue
     cdef uint32_t* counts  # that queue's part of the mailbox
     cdef Nodes before  # the last of each branch in the level before
     cdef Handle* tail  # the last node of the present branch, or NULL if it has none yet
@@ -122,6 +123,7 @@ cdef class Encoder(Player):
             status = self.cu.cuMemcpyDtoHAsync(self.counts, counts, 12, self.stream)
             if status:
                 return status
+            self.pause(self.queue)
             status = self.cu.cuEventRecord(ticket.event, self.stream) or NOT_READY
         if status and status != NOT_READY:
             self.lose(-status)

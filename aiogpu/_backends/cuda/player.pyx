@@ -146,7 +146,7 @@ cdef class CudaPlayer(Encoder):
             submission.ticket = NULL
             return -status
         ticket = self.ticket = <Ticket*>submission.ticket
-        self.counts = self.mailbox + 4 * submission.queue
+        self.queue, self.counts = submission.queue, self.mailbox + 4 * submission.queue
         # The stream is in order, so levels need no barriers.
         while not status and submission.played <= last:
             step = submission.entries[submission.played].step

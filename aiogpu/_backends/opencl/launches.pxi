@@ -188,7 +188,7 @@ cdef class Launcher(Copier):
             status = self.cl.clFlush(self.queue)
             if status:
                 self.lose(status)
-            return PAUSED
+            return self.pause(self.queue_index)
         if not self.is_complete(ticket.counted):
             return PAUSED
         self.forget_counts(ticket)
