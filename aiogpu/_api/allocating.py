@@ -96,6 +96,7 @@ async def in_recording(
     temporaries.add(made)
     if zeroed:
         assert made._memory is not None
-        recorder.zeroing[made._memory] = zeroing(made)
+        made._memory.zeroing = zeroing(made)
+        recorder.zeroed.append(made._memory)
         record(engine, recorder, Call("fill", lambda given: zeroing(given[0]), [made]))
     return made

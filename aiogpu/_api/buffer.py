@@ -50,7 +50,7 @@ class Buffer(Resource):
     def address(self) -> int:
         """Where it lies on the device, to be stored for a kernel. `reaching` orders such uses."""
         self._engine.check()
-        if address := contiguous(live(self), "an address")._device_address():
+        if address := contiguous(live(self), "an address")._device_address(True):
             return address
         raise UnsupportedError(
             f"this {self._engine.info.backend} device has no addresses for buffers; store offsets "

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from contextvars import Token
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,13 +17,10 @@ from aiogpu._core import StreamState, View, lock
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.recorder import Recorder
 from aiogpu._engine.script import Script, form_of
-from aiogpu._engine.variants import Replayable, Variant
+from aiogpu._engine.temporaries import Temporaries
+from aiogpu._engine.variants import Replayable, Variant, keep
 from aiogpu._errors import ArgumentError, Error, UnsupportedError
 from aiogpu._loops.loops import current_task
-
-T = TypeVar("T")
-
-_KEPT = 8  # variants, and revisions of each
 
 
 class Graph:
@@ -72,7 +69,7 @@ class Graph:
         if variant is None or variant.error is not None:
             variant = Variant(self._engine, script, snapshot(slots), self._native)
         if variant.exact:
-            _keep(self._variants, key, variant)
+            keep(self._variants, key, variant)
         return variant
 
     def _revision(
@@ -87,7 +84,7 @@ class Graph:
         if revision is None or revision.error is not None:
             revision = variant.revised(snapshot(values))
         if revision is not None:
-            _keep(variant.revisions, key, revision)
+            keep(variant.revisions, key, revision)
         return revision
 
     def __enter__(self) -> Self:
@@ -108,10 +105,12 @@ class Graph:
         recorder = self._recorder
         assert recorder is not None and self._token is not None
         script, recorder.script, recorder.task = recorder.script, None, None
-        zeroing, recorder.zeroing = recorder.zeroing, {}
         with contextlib.suppress(ValueError):
             self._engine.current.reset(self._token)
-        if kind is not None or script is None:
+        if script is None:
+            return
+        self._zero_survivors(recorder, script.temporaries)
+        if kind is not None:
             return
         if recorder.bypassed and not script.calls:
             raise Error(
@@ -119,15 +118,23 @@ class Graph:
                 "`wait_for` or a task group, and ran at once. Only the task that entered "
                 "`with gpu.record()` is recorded; call or `await` the work directly"
             )
-        engine, temporaries = self._engine, script.temporaries
+        engine = self._engine
         self._script, self._leases = script, script.finish()
         with lock:
-            for memory, op in zeroing.items() if engine.usable() else ():
-                # What outlives the recording may be read before any replay.
-                if temporaries.is_held(memory) and memory.unused:
-                    engine.core.queue(op, recorder.nearest_open(), False, True, True)
             if script.ready() and engine.usable():
                 self._variants[()] = Variant(engine, script, {}, self._native)
+
+    def _zero_survivors(self, recorder: Recorder, temporaries: Temporaries) -> None:
+        """What outlives the recording may be read before any replay, or with none."""
+        engine = self._engine
+        with lock:
+            temporaries.settle()
+            waiting = [(memory, memory.zeroing) for memory in recorder.zeroed]
+            while recorder.zeroed:
+                recorder.zeroed.pop().zeroing = None
+            for memory, op in waiting if engine.usable() else ():
+                if op is not None and temporaries.is_held(memory):
+                    engine.core.queue(op, recorder.nearest_open(), False, True, True)
 
     def __repr__(self) -> str:
         script = self._script
@@ -143,7 +150,7 @@ def _check(script: Script, name: str, value: Any) -> None:
         if form != form_of(value):
             raise ArgumentError(
                 f"slot {name!r} was recorded with {recorded!r:.80} and needs the like, "
-                f"of the same shape and dtype; got {value!r:.80}"
+                f"of the same shape and dtype or format; got {value!r:.80}"
             )
 
 
@@ -159,9 +166,3 @@ def _plain(value: Any) -> Any:
 
 def _key(slots: Mapping[str, Any]) -> object:
     return tuple([(name, identity(slots[name])) for name in sorted(slots)]) if slots else ()
-
-
-def _keep(kept: dict[object, T], key: object, latest: T) -> None:
-    kept[key] = latest
-    if len(kept) > _KEPT:
-        del kept[next(iter(kept))]

@@ -251,7 +251,7 @@ class Checks:
         if view._start % self._limits.alignment:
             raise Misfit(self._misfit("alignment", Parameter("", "buffer", kind), view))
         reached += (view._twin(kind.address == "readonly"), *(view._reach or ()))
-        return view._device_address()
+        return view._device_address(False)
 
     @contextlib.contextmanager
     def _blaming(self, index: int, arg: Any) -> Iterator[None]:

@@ -103,20 +103,22 @@ def bound(value: Any, bindings: Mapping[str, Any]) -> Any:
     return value
 
 
-def identity(value: Any, of_values: bool = True) -> object:
-    """Equal only for snapshots that a kernel can't tell apart, or else that differ in values."""
+def identity(value: Any, of_values: bool = True, of_places: bool = True) -> object:
+    """Equal only for snapshots that a kernel can't tell apart, but for what is left out."""
     if isinstance(value, View):
+        if not of_places:
+            return value._dtype, value._kind
         place = live(value)._memory, value._start, value._end, value._dtype, value._readonly
         # The last axis gives a texel buffer its format.
         return *place, value._shape, value._strides, value._reach and identity(value._reach)
     if type(value) is Slot:
-        return value.name, identity(value.value, of_values)
+        return value.name, identity(value.value, of_values, of_places)
     if type(value) is Indirect:
         return Indirect, identity(value.buffer)
     if isinstance(value, list | tuple):
-        return tuple([identity(item, of_values) for item in value])
+        return tuple([identity(item, of_values, of_places) for item in value])
     if isinstance(value, Mapping):
-        return frozenset((key, identity(item, of_values)) for key, item in value.items())
+        return frozenset((key, identity(item, of_values, of_places)) for key, item in value.items())
     if isinstance(value, np.ndarray | np.generic):
         return of_values and (value.dtype, value.shape, value.tobytes())
     if isinstance(value, int | float | complex | bytes) and not of_values:

@@ -219,11 +219,11 @@ cdef class Packer:
             self.pack_opaque(index, arg, op, sampling)
         elif isinstance(arg, View):
             self.pack_buffer(index, <View>arg, op)
-            if (<View>arg)._reach is not None:
-                reached = [] if reached is None else reached
-                reached.extend((<View>arg)._reach)
         else:
             self.refuse("buffer", index, arg)
+        if isinstance(arg, View) and (<View>arg)._reach is not None:
+            reached = [] if reached is None else reached
+            reached.extend((<View>arg)._reach)
         return reached
 
     cdef list pack_lists(self, list lists, Op op, Sampling* sampling, list reached):

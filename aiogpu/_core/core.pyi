@@ -64,7 +64,9 @@ class Memory:
     block: object
     exposed: bool
     unused: bool  # nothing has been queued on it, and nobody knows its address
+    zeroing: Op | None  # queued ahead of the first work on it. It refers back, so clear it
     def __init__(self, size: int, blank: bool = False) -> None: ...
+    def expect_fault(self) -> None: ...
 
 @disjoint_base
 class View:
@@ -95,8 +97,8 @@ class View:
     def _twin(self, readonly: bool = False) -> Self: ...
     def _uses(self, flags: int) -> list[_Use]: ...
     def _address(self) -> tuple[Allocation, int, bool]: ...
-    def _device_address(self) -> int:
-        """0 if the device has none. From now on its memory stays where it is."""
+    def _device_address(self, is_told: bool) -> int:
+        """0 if the device has none. Its memory stays where it is; a temporary's if `is_told`."""
 
     def _move_to(self, memory: Memory) -> None: ...
     def _take_lease(self) -> object: ...
@@ -209,7 +211,7 @@ class Planner:
 def twin_of(whole: Op) -> Op:
     """A graph's operation once more, with no steps yet."""
 
-def replace_steps(twin: Op, whole: Op, changes: dict[Op, Op], cuts: dict[object, object]) -> None:
+def replace_steps(twin: Op, whole: Op, changes: dict[Op, Op], cuts: dict[Op, list[Op]]) -> None:
     """Gives the twin the steps of `whole`, with each key's replaced by its value's."""
 
 # Order

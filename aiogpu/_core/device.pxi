@@ -176,6 +176,7 @@ cdef class Core(Scheduler):
         cdef Access* access
         cdef Memory memory
         cdef Command first
+        cdef Op zeroing
         cdef int index, earlier
         for index in range(op.count):
             access = &op.step.accesses[index]
@@ -185,6 +186,9 @@ cdef class Core(Scheduler):
             if memory.dropped:  # by another thread, or by an argument's own conversion
                 self.owner.refuse_released()
                 raise ValueError
+            if memory.zeroing is not None:
+                zeroing, memory.zeroing = memory.zeroing, None
+                self.put(zeroing, stream, False, True, True)
             memory.fixed |= op.sort == GRAPH
             # Only with all of it written does any other user have to wait for this command anyway.
             if not (moves and access.flags & WRITES and access.flags & ENTIRE) or memory.fixed:

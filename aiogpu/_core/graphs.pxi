@@ -92,21 +92,21 @@ def twin_of(Op whole not None):
 def replace_steps(Op twin not None, Op whole not None, dict changes not None, dict cuts not None):
     """Gives the twin the steps of `whole`, with each key's replaced by its value's.
 
-    Those must touch the same memory or none, so that the order still holds. `cuts` is for this
-    function to keep things in.
+    Those must touch the same memory or none, so that the order still holds. `cuts` keeps the
+    pieces of each part, for a later call that replaces the same steps.
     """
     cdef Op part
     parts = []
     for part in whole.parts:
-        changed = tuple([op for op in (<Recording>part.keeps).places if op in changes])
-        if (part, changed) not in cuts:
-            cuts[part, changed] = cut_around(part, changed)
-        for piece in cuts[part, changed]:
+        if part not in cuts:
+            changed = [op for op in (<Recording>part.keeps).places if op in changes]
+            cuts[part] = cut_around(part, changed)
+        for piece in cuts[part]:
             parts.append(replaced(piece, changes))
     twin.parts = parts
 
 
-cdef list cut_around(Op part, tuple changed):
+cdef list cut_around(Op part, list changed):
     """In pieces, so that the driver needn't record the long runs between these steps again."""
     cdef Recording base = part.keeps
     cdef Series* series = base.series

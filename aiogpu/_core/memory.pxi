@@ -70,6 +70,7 @@ cdef class Memory:
     cdef int64_t epoch  # rises with each withdrawal, which voids what `Readers` have worked out
     cdef Ranges undone  # the writes of the command being withdrawn, and whether each is entire
     # Its contents:
+    cdef public Op zeroing  # of `zeros` in a recording, for whoever uses it outside that first
     cdef bint untouched  # all of it is blank
     cdef Ranges blank  # nothing has written these, or is queued to
     cdef Ranges abandoned  # only withdrawn work was to
@@ -81,6 +82,11 @@ cdef class Memory:
 
     def __init__(self, int64_t size, bint blank=False):
         self.size, self.untouched = size, blank
+
+    def expect_fault(self):
+        """So that a write which is queued before the failure is known can mend it."""
+        if self.faults is None:
+            self.faults = Ranges.__new__(Ranges)
 
     def __dealloc__(self):
         cdef Memory earlier

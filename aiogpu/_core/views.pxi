@@ -2,6 +2,7 @@
 
 cdef enum:
     MOST_RUNS = 32  # a view of more separate runs is ordered by the range that spans them
+    MOST_RUNS_TO_MEND = 8192  # the same while some of its memory is spoiled
 
 
 cdef class View:
@@ -38,7 +39,7 @@ cdef class View:
 
     cpdef list _uses(self, int flags):
         """Its memory with a start, an end and flags, for each range that stands for it."""
-        cdef int64_t run, start, step
+        cdef int64_t run, start, step, most
         cdef int count
         if self._strides is None:
             return [(self._memory, self._start, self._end, flags)]
@@ -46,7 +47,8 @@ cdef class View:
         while count and (self._strides[count - 1] == run or self._shape[count - 1] == 1):
             count -= 1
             run *= self._shape[count]
-        if self.nbytes_of() > MOST_RUNS * run:  # a write leaves the gaps as they were
+        most = MOST_RUNS if self._memory.faults is None else MOST_RUNS_TO_MEND
+        if self.nbytes_of() > most * run:  # a write leaves the gaps as they were
             return [(self._memory, self._start, self._end, flags & ~COVERS)]
         starts = [self._start]
         for length, stride in zip(self._shape[:count], self._strides):
@@ -63,11 +65,15 @@ cdef class View:
         alone &= block.capacity == block.slab.allocation.size
         return block.slab.allocation, block.offset + self._start, alone
 
-    def _device_address(self):
-        """0 if the device has none. From now on its memory stays where it is."""
+    def _device_address(self, bint is_told):
+        """0 if the device has none. From now on its memory stays where it is.
+
+        A graph's temporary may still go to another memory, unless the user `is_told`.
+        """
         cdef Place* place = &self._memory.place
         guard.acquire()
-        self._memory.fixed, self._memory.unused = True, False
+        self._memory.fixed = True
+        self._memory.unused &= not is_told
         guard.release()
         if not place.storage.device_address:
             return 0

@@ -45,6 +45,7 @@ class LargeTransfer:
         op = outline("read", "download", uses) if down else outline("write", "upload", uses)
         self.command = engine.core.queue(op, stream, True, fresh)
         self._engine = engine
+        self._at_risk = None if down or view._strides is None else view._memory
         self._mover = Mover(engine, view, down)
         self._size, self._dtype = self._mover.size, view._dtype
         self._down = down
@@ -93,6 +94,8 @@ class LargeTransfer:
     def cancel(self) -> None:
         """The caller has gone."""
         self._cancelled = True
+        if self._at_risk is not None:
+            self._at_risk.expect_fault()
         self._pieces.stop()
         self._engine.pump.safely(self._give_up)
 

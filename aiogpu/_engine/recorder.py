@@ -1,6 +1,6 @@
 """Stands in for the current stream while one task records a graph."""
 
-from aiogpu._core import Memory, Op, StreamState
+from aiogpu._core import Memory, StreamState
 from aiogpu._engine.script import Script
 from aiogpu._log import logger
 
@@ -13,7 +13,7 @@ class Recorder(StreamState):
         self.task = task
         self.script: Script | None = Script()  # None once the recording has ended
         self.bypassed = False
-        self.zeroing: dict[Memory, Op] = {}  # of what `zeros` and `image` have made inside it
+        self.zeroed: list[Memory] = []  # what `zeros` and `image` have made inside it
 
     def bypass(self) -> None:
         """Work comes from a task that began inside the recording."""

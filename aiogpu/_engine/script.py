@@ -16,7 +16,8 @@ from aiogpu._engine.temporaries import Temporaries
 class SlotUses:
     forms: dict[object, Any] = field(default_factory=dict)  # a recorded value of each `form_of`
     calls: list[Call] = field(default_factory=list)
-    samples: list[Call] = field(default_factory=list)  # those among them
+    # One of each set of those that take or refuse the same values, though on other buffers.
+    kin: dict[object, Call] = field(default_factory=dict)
 
 
 class Script:
@@ -50,12 +51,12 @@ class Script:
         if first is not call:
             self._as_recorded.pop(call, None)
             return
-        sample = self.samples.setdefault((call.site, identity(call.arguments, False)), call)
+        self.samples.setdefault((call.site, identity(call.arguments, False)), call)
         for slot in call.slots:
             uses = self.slots.setdefault(slot.name, SlotUses())
             uses.forms.setdefault(form_of(slot.value), slot.value)
             uses.calls.append(call)
-            uses.samples += [call] * (sample is call)
+            uses.kin.setdefault((call.site, identity(call.arguments, False, False)), call)
 
     def finish(self) -> set[object]:
         """Returns the leases on its buffers, for the graph to keep."""

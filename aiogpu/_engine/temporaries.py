@@ -25,7 +25,7 @@ class _Tenancy:
     views: list[View] = field(default_factory=list)
     first: int = -1  # of the calls that use it
     last: int = -1
-    is_state: bool = False  # it is read before it is written, and so lasts from replay to replay
+    is_state: bool = False  # its first call only reads it, so it has what the last replay left
 
 
 class _Watch:

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from aiogpu._arguments.slots import take_leases
 from aiogpu._core import (
@@ -27,7 +27,16 @@ from aiogpu._engine.failures import Failure
 from aiogpu._engine.script import Script
 from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError
 
+T = TypeVar("T")
+
 _CHANGED_AT_ONCE = 64  # calls; more than this are left to a chore
+_KEPT = 8  # variants, and the revisions and cuts of each
+
+
+def keep(kept: dict[object, T], key: object, latest: T) -> None:
+    kept[key] = latest
+    if len(kept) > _KEPT:
+        del kept[next(iter(kept))]
 
 
 def combine(ops: Sequence[Op], scratch: Container[Memory] = ()) -> Op:
@@ -89,7 +98,7 @@ class Variant(Replayable):
         self._bindings = bindings
         self._native = native
         self._with_slots: dict[Call, Op] = {}
-        self._cuts: dict[object, object] = {}
+        self._cuts: dict[object, dict[Op, list[Op]]] = {}  # by the names of the slots that change
         self.revisions: dict[object, Replayable] = {}  # for the graph to keep
         samples = script.samples.values()
         ops = [self._op_of(c) if c.ready() else c.guess(engine, bindings) for c in samples]
@@ -106,7 +115,7 @@ class Variant(Replayable):
         if self.error is not None or not (is_planned or script.is_checked):
             return None
         bindings, changes = {**self._bindings, **values}, {}
-        for call in {call for name in values for call in script.slots[name].samples}:
+        for call in {call for name in values for call in script.slots[name].kin.values()}:
             old, new = self._op_of(call), call.resolve(bindings)
             is_nothing = new.kind == "launch" and not new.launches
             if not is_nothing and (new.launches, new.uses()) != (old.launches, old.uses()):
@@ -114,24 +123,25 @@ class Variant(Replayable):
             changes[old] = new
         revision = Replayable(self._engine)
         revision._op = twin_of(self._op)
-        calls = [script.slots[name].calls for name in values]
-        chore = revision._prepare(self._revise(revision._op, calls, bindings, changes))
-        if is_planned and sum(map(len, calls)) <= len(changes) + _CHANGED_AT_ONCE:
+        chore = revision._prepare(self._revise(revision._op, frozenset(values), bindings, changes))
+        count = sum(len(script.slots[name].calls) for name in values)
+        if is_planned and count <= len(changes) + _CHANGED_AT_ONCE:
             deque(chore, 0)
         else:
             self._engine.pump.start(chore)  # behind our own
         return revision
 
     def _revise(
-        self, twin: Op, calls: list[list[Call]], bindings: Mapping[str, Any], changes: dict[Op, Op]
+        self, twin: Op, names: frozenset[str], bindings: Mapping[str, Any], changes: dict[Op, Op]
     ) -> Iterator[None]:
         if self.error is not None:
             raise self.error
-        for call in chain(*calls):
+        for call in chain(*(self._script.slots[name].calls for name in names)):
             if (old := self._op_of(call)) not in changes:
                 changes[old] = call.resolve(bindings)
                 yield
-        replace_steps(twin, self._op, changes, self._cuts)
+        keep(self._cuts, names, cuts := self._cuts.pop(names, {}))
+        replace_steps(twin, self._op, changes, cuts)
 
     def _op_of(self, call: Call) -> Op:
         """The same object each time, for a call with slots."""

@@ -107,6 +107,30 @@ async def test_none_for_an_address_that_is_declared_as_numbers(vulkan_gpu):
     assert await holds(y, -1)
 
 
+async def test_temporaries_that_are_passed_as_numbers_share_memory(vulkan_gpu):
+    gpu, text = vulkan_gpu, "layout(push_constant) uniform P { uvec2 a, b; };"
+    body = "void main() { Ints(b).at[0] += Source(a).at[0] + 1; }"
+    kernel, x = await shader(gpu, REFERENCES + text + body), await gpu.zeros(1024, "i4")
+    await gpu.fence()
+    before = gpu.statistics().bytes_in_use
+    with gpu.record() as graph:
+        for _ in range(20):
+            kernel(1, x, x := await gpu.zeros(1024, "i4"))
+    assert gpu.statistics().bytes_in_use - before <= 3 * x.nbytes
+    assert await holds(x, 0)
+    graph.replay()
+    assert await holds(x[0], 20)
+
+
+async def test_a_table_can_be_a_texel_buffer(vulkan_gpu):
+    gpu, text = vulkan_gpu, "layout(binding = 0) uniform usamplerBuffer table;"
+    body = """void main() {
+        Ints(texelFetch(table, 0).xy).at[0] += Ints(texelFetch(table, 1).xy).at[0]; }"""
+    kernel, (x, y) = await shader(gpu, REFERENCES + text + body), await ints(gpu, 0, 100)
+    table = (await gpu.array([[y.address], [x.address]], "u8")).view("u4").reaching(y, x.readonly())
+    assert await check_order(gpu, lambda: kernel(1, table), x, y) == 105
+
+
 @pytest.mark.needs("slangpy")
 async def test_slang_pointers(vulkan_gpu):
     gpu = vulkan_gpu

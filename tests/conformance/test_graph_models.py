@@ -1,5 +1,6 @@
 """What a graph needs to hold a model: temporaries that share memory, zeros, and sizes as slots."""
 
+import contextlib
 import random
 
 import anyio
@@ -131,6 +132,26 @@ async def test_zeros_are_zeroed_by_each_replay_and_before_the_first(gpu, add):
     for _ in range(2):
         graph.replay()
         assert await holds(total, 5)
+
+
+@pytest.mark.parametrize("how", ["raised", "read by another task", "address taken"])
+async def test_zeros_of_a_recording_never_show_old_data(gpu, how):
+    await (await gpu.empty(64, "i4")).fill(9)
+    seen = []
+
+    async def look():
+        seen.extend(await made.read())
+
+    with contextlib.suppress(KeyError, aiogpu.UnsupportedError), gpu.record():
+        made = await gpu.zeros(64, "i4")
+        if how == "raised":
+            raise KeyError
+        if how == "address taken":
+            assert made.address
+        else:
+            async with anyio.create_task_group() as group:
+                group.start_soon(look)
+    assert await holds(made, 0) and not any(seen)
 
 
 @pytest.mark.parametrize("native", [None, False])

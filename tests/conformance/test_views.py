@@ -2,12 +2,14 @@
 
 import random
 
+import anyio
 import numpy as np
 import pytest
 from numpy import s_
 from numpy.testing import assert_array_equal
 
 import aiogpu
+from aiogpu._testing import Calls
 from tests import kernels
 from tests.conformance.core import GatedStreams, failing, holds, one_loop, settle
 from tests.conftest import SELECTORS
@@ -230,3 +232,28 @@ async def test_an_array_is_cast_to_the_dtype_that_is_asked_for(gpu, n):
     for given, dtype in [([300], "u1"), (host + 1j, "f4"), (np.array(["1"]), "i4"), (host, RECORD)]:
         with pytest.raises(aiogpu.ArgumentError, match="convert it"):
             await gpu.array(given, dtype=dtype)
+
+
+async def test_a_spoiled_view_of_many_runs_is_mended_by_writing_it(gpu):
+    buffer = await gpu.zeros((100, 3), "i4")
+    with pytest.raises(aiogpu.ArgumentError):
+        await failing(gpu, buffer)
+    buffer[:, 1].fill(1)
+    assert await holds(buffer[:, 1], 1)
+
+
+async def test_a_cancelled_write_of_a_crop_can_be_repeated_at_once(tap, selector):
+    async with aiogpu.open(selector) as gpu:
+        crop, host = (await gpu.zeros((1024, 2048), "i4"))[:, 5:1029], noise((1024, 1024), "i4")
+        await crop.fence()
+        tap.stall()
+        polls = tap.count(Calls.POLL)
+        async with anyio.create_task_group() as group:
+            group.start_soon(crop.write, host)
+            await kernels.until(lambda: tap.count(Calls.POLL) > polls)
+            group.cancel_scope.cancel()
+        async with anyio.create_task_group() as group:
+            group.start_soon(crop.write, host)
+            await kernels.until(lambda: gpu.statistics().queued)
+            tap.resume()
+        assert_array_equal(await crop.read(), host)

@@ -73,3 +73,27 @@ async def test_the_driver_keeps_what_it_has_recorded_around_a_changing_value(tap
                 total = (total * 31 + (salt if index == 100 else index)) % 2**32
         assert tap.count(("vkCmdDispatch", "cuLaunchKernel", "cuGraphAddKernelNode")) == 1
         assert await holds(y, total)
+
+
+async def test_a_new_size_is_checked_once_for_calls_on_different_buffers(gpu, monkeypatch):
+    add, ys = await kernels.kernel(gpu, "add"), [await gpu.zeros(128, "i4") for _ in range(200)]
+    with gpu.record() as graph:
+        for y in ys:
+            add(Slot("n", 128), y, 1, 128)
+    await graph.replay()
+    checked, prepare = [], Call.resolve
+    monkeypatch.setattr(Call, "resolve", lambda *a: checked.append(a) or prepare(*a))
+    graph.replay(n=64)
+    assert len(checked) == 1
+    assert await holds(ys[-1][:64], 2) and await holds(ys[-1][64:], 1)
+
+
+async def test_few_ways_to_cut_a_graph_are_kept(gpu):
+    add, y = await kernels.kernel(gpu, "add"), await gpu.zeros(64, "i4")
+    with gpu.record() as graph:
+        for index in range(20):
+            add(64, y, Slot(f"by{index}", 0), 64)
+    for index in range(20):
+        await graph.replay(**{f"by{index}": index})
+    assert len(graph._variants[()]._cuts) == 8
+    assert await holds(y, sum(range(20)))
