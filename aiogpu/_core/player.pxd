@@ -117,6 +117,18 @@ cdef struct Box:  # a rectangular copy
     Axis rows
     Axis slices
 
+cdef struct Gather:  # a box, for the kernel that copies narrow rows
+    uint64_t unit  # bytes for each work-item
+    uint64_t width
+    uint64_t rows
+    uint64_t size
+    uint64_t starts[2]
+    uint64_t row_pitches[2]
+    uint64_t slice_pitches[2]
+
+cdef enum:
+    GATHER_GROUP = 256  # its local size
+
 cdef struct Region:  # of an image
     int64_t origin[3]
     int64_t extent[3]
@@ -191,6 +203,10 @@ cdef class Player:
     cdef bint nests_pitches  # a slice's pitch must be a whole number of rows
     cdef bint boxes_within_one  # both sides may lie in one allocation, however they are laid out
     cdef bint boxes_on_any_queue
+    cdef bint gathers_on_device  # its kernel for narrow rows can't reach the host's memory
+    cdef object _load_gather
+    cdef size_t _gather
+    cdef bint _gathers
     # Shared between threads:
     cdef int64_t ended  # how many of the scheduler's submissions have
     cdef int64_t halted  # the refused submission, until the scheduler has failed what needs it
@@ -234,6 +250,7 @@ cdef class Player:
     # For it to call.
     cdef void remember(self, Series* series, void* recorded) noexcept nogil
     cdef int pause(self, int queue) noexcept nogil
+    cdef void* kernel_for(self, int64_t width, int64_t rows) noexcept nogil
     cdef void lose(self, int status) noexcept nogil
     # For the core.
     cdef void post(self, Submission* submission) noexcept
@@ -257,6 +274,7 @@ cdef class Player:
 
 cdef int play_strided(Player player, Step* step) noexcept nogil
 cdef int copy_texels(Player player, Side source, Side target, int64_t size) noexcept nogil
+cdef Gather gather_of(Box* box, uint64_t source, uint64_t target) noexcept nogil
 cdef void lay_out(Layout* layout, tuple shape, int64_t run, tuple source, tuple target) except *
 
 

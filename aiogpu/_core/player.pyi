@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, Self
 
 from typing_extensions import disjoint_base
@@ -75,6 +76,9 @@ class Player:
         strided: tuple[Any, ...] | None = None,
     ) -> int:
         """Copies to or from host memory beside other work, and waits. Returns the status."""
+
+    def gather_by(self, load: Callable[[], int]) -> None:
+        """For a driver that is slow at narrow rows. `load` gives a kernel's handle, or 0."""
 
     def prepare(self, image: Allocation) -> int:
         """Makes a new image ready for every use, and waits. Returns the status."""

@@ -126,6 +126,20 @@ cdef class Player:
     cdef void barrier(self) noexcept nogil:
         """Has what follows see what came before. A queue that runs in order needs nothing."""
 
+    def gather_by(self, load):
+        """For a driver that is slow at narrow rows. `load` gives a kernel's handle, or 0."""
+        self._load_gather, self._gathers = load, True
+
+    cdef void* kernel_for(self, int64_t width, int64_t rows) noexcept nogil:
+        """NULL where the driver's own copy will do."""
+        if not self._gathers or width >= WIDE_ROW or rows < MANY_ROWS:
+            return NULL
+        if not self._gather:
+            with gil:
+                self._gather = self._load_gather()
+            self._gathers = self._gather != 0
+        return <void*>self._gather
+
     def play(self):
         """The body of the thread. Returns after `stop`, once all that can be is submitted."""
         with nogil:

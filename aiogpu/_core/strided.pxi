@@ -1,6 +1,8 @@
 # Takes strided copies and fills, and ranges of images, apart into what drivers can do.
 
 cdef int64_t MOST_PITCH = 0x7FFFFFFF
+# NVIDIA's rectangular copy takes over half a nanosecond for a row, however narrow.
+cdef int64_t WIDE_ROW = 512, MANY_ROWS = 16384
 
 
 cdef void lay_out(Layout* layout, tuple shape, int64_t run, tuple source, tuple target) except *:
@@ -90,8 +92,13 @@ cdef int copy_any(
     Player player, Side source, Side target, Axis* axes, int count, int64_t run
 ) noexcept nogil:
     cdef Axis[MOST_AXES] merged
-    cdef int64_t width = run
-    cdef int left = merge_axes(axes, count, merged, &width)
+    cdef int64_t width = run, rows = 1
+    cdef int index, left = merge_axes(axes, count, merged, &width)
+    if player.gathers_on_device and (source.storage.address or target.storage.address):
+        for index in range(left):
+            rows *= merged[index].length
+        if player.kernel_for(width, rows):
+            return copy_through_scratch(player, source, target, axes, count, run)
     if source.storage.texture != NULL or target.storage.texture != NULL or (
         left and source.storage == target.storage and not player.boxes_within_one
     ):
@@ -152,7 +159,10 @@ cdef int copy_boxes(
     cdef int first = longest(axes, count, -1), second = longest(axes, count, first)
     cdef int index, left = 0
     if second >= 0 and player.nests_pitches:
-        if not is_nested(&axes[min(first, second)], &axes[max(first, second)]):
+        if not (
+            is_nested(&axes[min(first, second)], &axes[max(first, second)])
+            or player.kernel_for(width, axes[first].length * axes[second].length)
+        ):
             second = -1
     if 0 <= second < first:
         first, second = second, first
@@ -194,6 +204,22 @@ cdef int repeat_box(Player player, Box box, Axis* loops, int count) noexcept nog
         box.sides[1].offset += loops[count - 1].strides[1]
         done += 1
     return status
+
+
+cdef Gather gather_of(Box* box, uint64_t source, uint64_t target) noexcept nogil:
+    """Takes where each side starts, as the kernel counts it."""
+    cdef Gather gather
+    cdef uint64_t bits = box.width
+    cdef int side
+    gather.starts[0], gather.starts[1] = source, target
+    gather.width, gather.rows = box.width, box.rows.length
+    gather.size = box.width * box.rows.length * box.slices.length
+    for side in range(2):
+        gather.row_pitches[side] = box.rows.strides[side]
+        gather.slice_pitches[side] = box.slices.strides[side]
+        bits |= gather.starts[side] | gather.row_pitches[side] | gather.slice_pitches[side]
+    gather.unit = 1 if bits % 4 else 4 if bits % 16 else 16
+    return gather
 
 
 cdef int fill_strided(

@@ -36,6 +36,7 @@ _KINDS = {
     "MemObject": "Buffer",
     "Image": "Buffer",
     "ProgramWithBinary": "Program",
+    "ProgramWithSource": "Program",
     "ComputePipelines": "Pipeline",
 }
 # CUDA's names follow no rule. By kind: the function that makes one, and the one that frees it.

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.needs("Cython", "git", "pip", "setuptools")
 
 PIP = (sys.executable, "-m", "pip")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
+KERNELS = ("*.spv", "*.ptx", "*.cl")
 
 
 def in_package(*patterns):
@@ -80,6 +81,7 @@ def test_the_sdist_holds_the_sources_and_nothing_made_from_them(sdist):
         names = {each.name.partition("/")[2] for each in archive if each.isfile()}
     assert {name for name in names if not name.startswith("aiogpu.egg-info/")} == {
         *in_package("*.py", "*.pyi", "py.typed", "*.pyx", "*.pxi", "*.pxd", "*.h"),
+        *in_package("*.comp", *KERNELS),
         *("LICENSE", "MANIFEST.in", "PKG-INFO", "README.md"),
         *("pyproject.toml", "setup.cfg", "setup.py"),
     }
@@ -92,7 +94,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     info = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
     records = ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "top_level.txt")
     assert names == {
-        *in_package("*.py", "*.pyi", "py.typed"),
+        *in_package("*.py", "*.pyi", "py.typed", *KERNELS),
         *(name.replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX") for name in MODULES),
         *(f"{info}/{name}" for name in (*records, "licenses/LICENSE")),
     }

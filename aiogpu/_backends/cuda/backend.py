@@ -1,13 +1,14 @@
 """An open CUDA device: sets its player up, and words what the driver refuses."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.cuda import api, kernels, player
 from aiogpu._backends.cuda.context import Context, Memory
 from aiogpu._backends.images import ImageForm, ImageSupport
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.seam import must_share_cores
+from aiogpu._backends.seam import gathering, must_share_cores
 from aiogpu._core import Op, Player
 from aiogpu._errors import DeviceLostError, Error, UnsupportedError
 
@@ -38,6 +39,7 @@ class CudaBackend:
             context.close()
             raise
         self.player: Player = self.cuda_player
+        self.player.gather_by(partial(gathering, kernels.load_gather, context))
 
     def allocate(self, size: int, host: bool) -> Memory:
         return self.context.allocate(size, host)

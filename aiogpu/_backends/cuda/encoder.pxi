@@ -95,9 +95,12 @@ cdef class Encoder(Player):
     cdef int copy_box(self, Box* box) noexcept nogil:
         cdef CopyNode node
         cdef CopySide* side
+        cdef Handle kernel = self.kernel_for(box.width, box.rows.length * box.slices.length)
         cdef int index
         if box.rows.length == box.slices.length == 1:
             return self.copy_bytes(box.sides[0], box.sides[1], box.width)
+        if kernel:
+            return self.gather(kernel, box)
         memset(&node, 0, sizeof(node))
         node.extent[0], node.extent[1] = box.width, box.rows.length
         node.extent[2] = box.slices.length
@@ -111,6 +114,18 @@ cdef class Encoder(Player):
             else:
                 side.memory_type, side.device = MEMORY_TYPE_DEVICE, on_device(box.sides[index])
         return self.add_copy(&node) if self.graph else self.cu.cuMemcpy3DAsync(&node, self.stream)
+
+    cdef int gather(self, Handle kernel, Box* box) noexcept nogil:
+        """Page-locked memory has the same address on the device."""
+        cdef Gather gather = gather_of(box, on_device(box.sides[0]), on_device(box.sides[1]))
+        cdef void* parameter = &gather
+        cdef KernelNode node
+        memset(&node, 0, sizeof(node))
+        node.function, node.parameters = kernel, &parameter
+        node.grid[0] = <uint32_t>((gather.size // gather.unit - 1) // GATHER_GROUP + 1)
+        node.block[0] = GATHER_GROUP
+        node.grid[1] = node.grid[2] = node.block[1] = node.block[2] = 1
+        return self.add_kernel(&node)
 
     cdef int read_counts(self, Step* step) noexcept nogil:
         """CUDA has no indirect launch. So it is PAUSED until the counts are in the mailbox."""
@@ -134,7 +149,6 @@ cdef class Encoder(Player):
         cdef Kernel* kernel = <Kernel*>step.code
         cdef Access* access = step.accesses + 1  # after the dynamic shared memory
         cdef KernelNode node
-        cdef Handle made = NULL
         cdef int index, status, at = 0
         if step.kind == STEP_LAUNCH_INDIRECT:
             status = NOT_IN_A_GRAPH if self.graph else self.read_counts(step)
@@ -160,13 +174,17 @@ cdef class Encoder(Player):
             node.grid[index] = <uint32_t>((step.items[index] - 1) // step.local[index] + 1)
             if step.kind == STEP_LAUNCH_INDIRECT:
                 node.grid[index] = self.counts[index]
+        return self.add_kernel(&node)
+
+    cdef inline int add_kernel(self, KernelNode* node) noexcept nogil:
+        cdef Handle made = NULL
         if not self.graph:
             return self.cu.cuLaunchKernel(
                 node.function, node.grid[0], node.grid[1], node.grid[2], node.block[0],
                 node.block[1], node.block[2], node.shared, self.stream, node.parameters, NULL,
             )
         return self.added(&made, self.cu.cuGraphAddKernelNode(
-            &made, self.graph, self.needs(), self.need_count(), &node
+            &made, self.graph, self.needs(), self.need_count(), node
         ))
 
     cdef int copy_range(self, uint64_t source, uint64_t target, size_t size) noexcept nogil:

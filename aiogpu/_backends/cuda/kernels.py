@@ -1,6 +1,7 @@
 """Loads cubins and their kernels."""
 
 from functools import partial
+from importlib import resources
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.cuda import api, player
@@ -58,3 +59,10 @@ def load(context: Context, part: Part, most_shared: int) -> dict[str, Kernel]:
     context.enter(_DOING)
     module = Module(context, checked(context.api.cuModuleLoadData(part.binary), _DOING))
     return {each.name: Kernel(context, module, each, most_shared) for each in part.signatures}
+
+
+def load_gather(context: Context) -> int:
+    """It stays until the context closes."""
+    text, cu = resources.files(__package__).joinpath("gather.ptx").read_bytes(), context.api
+    module = context.modules[object()] = checked(cu.cuModuleLoadData(text + b"\0"), _DOING)
+    return int(checked(cu.cuModuleGetFunction(module, b"gather"), _DOING))

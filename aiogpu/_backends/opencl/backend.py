@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
@@ -9,7 +10,7 @@ from aiogpu._backends.images import FORMATS, ImageForm
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.opencl import api, command_buffers, from_source, images, kernels, player
 from aiogpu._backends.opencl.context import Context, MemoryObject
-from aiogpu._backends.seam import must_share_cores
+from aiogpu._backends.seam import gathering, must_share_cores
 from aiogpu._core import Allocation, Op, Player
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
 
@@ -47,6 +48,8 @@ class OpenCLBackend:
             must_share_cores(info),
         )
         self.player: Player = self._player
+        if quirks.slow_at_narrow_rows:
+            self.player.gather_by(partial(gathering, kernels.load_gather, context))
         self.has_native_graphs = version is not None
         self.prefers_native_graphs = self.has_native_graphs and quirks.prefers_command_buffers
 

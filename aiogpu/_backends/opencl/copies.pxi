@@ -68,10 +68,15 @@ cdef class Copier(Player):
         cdef size_t[2] rows, slices
         cdef int side, host = box.sides[1].storage.address != NULL
         cdef HostBox transfer = self.cl.clEnqueueWriteBufferRect
+        cdef Handle kernel = NULL
         if box.rows.length == box.slices.length == 1:
             return self.copy_bytes(box.sides[0], box.sides[1], box.width)
         if self.buffer:
             return NO_COMMAND_BUFFER
+        if not box.sides[host].storage.address:
+            kernel = self.kernel_for(box.width, box.rows.length * box.slices.length)
+        if kernel:
+            return self.gather(kernel, box)
         if overhangs(box, 0) or overhangs(box, 1):
             return self.copy_last_apart(box[0])
         for side in range(2):
@@ -91,6 +96,20 @@ cdef class Copier(Player):
             self.queue, memory_of(box.sides[side]), 0, origins[side], origins[host], extent,
             rows[side], slices[side], rows[host], slices[host], address_of(box.sides[host]), 0,
             NULL, self.event(),
+        )
+
+    cdef int gather(self, Handle kernel, Box* box) noexcept nogil:
+        cdef Gather gather = gather_of(box, box.sides[0].offset, box.sides[1].offset)
+        cdef Handle source = memory_of(box.sides[0]), target = memory_of(box.sides[1])
+        cdef size_t local = GATHER_GROUP
+        cdef size_t items = (gather.size // gather.unit + local - 1) // local * local
+        return (
+            self.cl.clSetKernelArg(kernel, 0, sizeof(Handle), &source)
+            or self.cl.clSetKernelArg(kernel, 1, sizeof(Handle), &target)
+            or self.cl.clSetKernelArg(kernel, 2, sizeof(Gather), &gather)
+            or self.cl.clEnqueueNDRangeKernel(
+                self.queue, kernel, 1, NULL, &items, &local, 0, NULL, self.event()
+            )
         )
 
     cdef int copy_last_apart(self, Box box) noexcept nogil:

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import byref, c_size_t
+from importlib import resources
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
@@ -61,3 +62,15 @@ def load(context: Context, part: Part) -> dict[str, Kernel]:
     program = context.own(cl.clReleaseProgram, handle)
     check(cl.clBuildProgram(handle, 1, device, part.options.encode(), None, None), doing)
     return {signature.name: Kernel(context, program, signature) for signature in part.signatures}
+
+
+def load_gather(context: Context) -> int:
+    """It stays until the context closes. Being ours, it needs no worker to compile it."""
+    cl, doing = context.api, "loading a program"
+    text = ctypes.c_char_p(resources.files(__package__).joinpath("gather.cl").read_bytes())
+    program = create(cl.clCreateProgramWithSource, doing, context.handle, 1, byref(text), None)
+    context.objects.add(cl.clReleaseProgram, program)
+    check(cl.clBuildProgram(program, 1, byref(context.device), b"", None, None), doing)
+    kernel = create(cl.clCreateKernel, doing, program, b"gather")
+    context.objects.add(cl.clReleaseKernel, kernel)
+    return kernel.value or 0

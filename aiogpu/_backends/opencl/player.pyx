@@ -15,6 +15,7 @@ from aiogpu._core.player cimport (
     ALL_QUEUES,
     DETAIL_SHIFT,
     ENTIRE,
+    GATHER_GROUP,
     LINEAR,
     LOCAL,
     NORMALIZED,
@@ -38,6 +39,7 @@ from aiogpu._core.player cimport (
     Axis,
     Box,
     Code,
+    Gather,
     Player,
     Region,
     Series,
@@ -48,6 +50,7 @@ from aiogpu._core.player cimport (
     Texture,
     copy_texels,
     fills_allocation,
+    gather_of,
     global_offset,
     is_launch,
     load,
@@ -80,7 +83,7 @@ cdef class OpenCLPlayer(Launcher):
         self.fills_fail = quirks.fills_fail
         self.polls_synchronise = quirks.polls_synchronise
         self.commands_take_properties = extension is not None and extension >= (0, 9, 5)
-        self.nests_pitches = self.boxes_on_any_queue = True
+        self.nests_pitches = self.boxes_on_any_queue = self.gathers_on_device = True
         for index in range(min(len(formats), MOST_FORMATS)):
             self.formats[index] = formats[index]
 

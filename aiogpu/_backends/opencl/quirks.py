@@ -18,6 +18,8 @@ class Quirks:
     copies_texels: bool = False
     # Between a buffer and a 1-D image, it refuses to copy any layer but the first.
     copies_first_layer: bool = False
+    # Its rectangular copy is a hundred times as slow as a kernel at rows of a few bytes.
+    slow_at_narrow_rows: bool = False
     # Each flush is a costly submit, which a command buffer saves. Elsewhere enqueueing is quicker.
     prefers_command_buffers: bool = False
     # Its fill may do nothing and report success, so a pattern is written and then copied.
@@ -39,6 +41,7 @@ _TABLE = {
         needs_an_argument=True,
         keeps_sub_buffers=True,
         copies_first_layer=True,
+        slow_at_narrow_rows=True,
     ),
     "Apple": Quirks(fills_fail=True, cpu_refuses_binaries=True),
     "Portable Computing Language": Quirks(
