@@ -132,6 +132,32 @@ async def test_a_table_can_be_a_texel_buffer(vulkan_gpu):
 
 
 @pytest.mark.needs("slangpy")
+@pytest.mark.parametrize(
+    ("declared", "parameters", "head"),
+    [
+        ("", "uniform Node *head, uniform int *y", "head"),
+        ("", "uniform Ptr<Node> head, uniform int *y", "head"),
+        ("struct A { Node *head; }; [[vk::push_constant]] ConstantBuffer<A> a; uniform int *y;",
+         "", "a.head"),
+    ],
+    ids=["star", "Ptr", "pushed"],
+)  # fmt: skip
+async def test_slang_pointers_to_structs(vulkan_gpu, declared, parameters, head):
+    gpu = vulkan_gpu
+    walk = gpu.build(
+        f"""struct Node {{ Node *next; int value; int spare; }}; {declared}
+        [numthreads(1, 1, 1)] void walk({parameters}) {{
+            for (Node *at = {head}; at != nullptr; at = at->next) *y += at->value; }}""",
+        language="slang",
+    ).walk
+    record, (y,) = np.dtype([("next", "u8"), ("value", "i4"), ("spare", "i4")]), await ints(gpu, 0)
+    last = await gpu.array([(0, 2, 0)], record)
+    first = await gpu.array([(last.address, 40, 0)], record)
+    walk(1, head=first.reaching(last), **({"globalParams": {"y": y}} if declared else {"y": y}))
+    assert await holds(y, 42)
+
+
+@pytest.mark.needs("slangpy")
 async def test_slang_pointers(vulkan_gpu):
     gpu = vulkan_gpu
     program = gpu.build(

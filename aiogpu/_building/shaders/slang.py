@@ -14,6 +14,7 @@ from aiogpu._building.shaders import raw_buffers, slang_entries
 from aiogpu._building.shaders.slang_files import UnitFiles
 from aiogpu._building.shaders.unit import ShaderUnit
 from aiogpu._errors import BuildError, UnsupportedError
+from aiogpu._languages.text import strip_comments
 
 T = TypeVar("T")
 Take = Callable[[ctypes.CDLL, int], T]  # gets the results out of a finished request
@@ -48,6 +49,13 @@ _OPTIONS = (
     *("-warnings-disable", "41012"),
 )
 _NOT_PRESERVED = "Unhandled global inst in spirv-emit"
+_POINTER = re.compile(
+    r"\*\s*+(?:[;>]|$)|(?:Ptr|Pointer)\s*+<"
+    r"|(?:[{;\]]|\b(?:uniform|const|public|internal|typedef)\b)"
+    r"\s*+[\w.:]++\s*+(?:(?:<[^;{}<>]*+>|\[\w++\])\s*+)*+\*(?!=)"
+)
+_POINTEE = re.compile(r'"kind": "pointer",\s*+"valueType": "([^"]*+)"')
+_PLAIN = re.compile(r"bool|half|float|double|u?int(?:\d++_t)?|vector")
 _DROPPED = (
     "warning: Slang can't keep the unused parameters of this source, as with an array of "
     "ByteAddressBuffer. Its kernels take no resource that all of them leave unused."
@@ -86,13 +94,24 @@ def run(
         options += ["-profile", f"spirv_{version[0]}_{version[1]}"]
     if not link:
         options.append("-no-codegen")
+    elif _points_to_aggregates(path, unit, options):
+        options.remove("-preserve-params")
     code, log = _run(path, unit, options, (), take or take_spirv)
-    if code is None and _NOT_PRESERVED in log:
+    if code is None and _NOT_PRESERVED in log and "-preserve-params" in options:
         options.remove("-preserve-params")
         code, log = _run(path, unit, options, (), take or take_spirv)
         if code is not None:
             log = f"{log}\n{_DROPPED}".strip()
     return code, log
+
+
+def _points_to_aggregates(path: str, unit: ShaderUnit, options: list[str]) -> bool:
+    """Slang crashes when it preserves a parameter with a pointer to a struct, matrix or array."""
+    texts = (*unit.sources.values(), *dict(unit.defines).values())
+    if not any(_POINTER.search(strip_comments(text)) for text in texts):
+        return False  # which saves most sources a second reading
+    reflection = _run(path, unit, [*options, "-no-codegen"], (), _reflection)[0]
+    return not all(map(_PLAIN.fullmatch, _POINTEE.findall(reflection or "")))
 
 
 def to_cuda(
@@ -186,6 +205,11 @@ def take_spirv(library: ctypes.CDLL, request: int) -> bytes:
 
 
 def _take_cuda(library: ctypes.CDLL, request: int) -> tuple[str, str]:
+    return _code(library, request).decode(errors="replace"), _reflection(library, request)
+
+
+def _reflection(library: ctypes.CDLL, request: int) -> str:
+    """As JSON."""
     blob = c_void_p()
     to_json = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(
         ("spReflection_ToJson", library)
@@ -197,4 +221,4 @@ def _take_cuda(library: ctypes.CDLL, request: int) -> tuple[str, str]:
     release, start, size = map(ctypes.CFUNCTYPE(c_size_t, c_void_p), methods)
     reflection = ctypes.string_at(start(blob), size(blob))
     release(blob)
-    return _code(library, request).decode(errors="replace"), reflection.decode(errors="replace")
+    return reflection.decode(errors="replace")
