@@ -117,7 +117,7 @@ cdef struct Box:  # a rectangular copy
     Axis rows
     Axis slices
 
-cdef struct Gather:  # a box, for the kernel that copies narrow rows
+cdef struct Gather:  # a box, for the kernel that copies narrow rows. Its size is under 2**31
     uint64_t unit  # bytes for each work-item
     uint64_t width
     uint64_t rows

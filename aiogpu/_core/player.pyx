@@ -132,7 +132,7 @@ cdef class Player:
 
     cdef void* kernel_for(self, int64_t width, int64_t rows) noexcept nogil:
         """NULL where the driver's own copy will do."""
-        if not self._gathers or width >= WIDE_ROW or rows < MANY_ROWS:
+        if not self._gathers or width >= WIDE_ROW or rows < MANY_ROWS or width * rows >> 31:
             return NULL
         if not self._gather:
             with gil:
