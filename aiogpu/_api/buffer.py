@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -76,7 +76,16 @@ class Buffer(Resource):
                 return self._part(
                     begin, begin + rows * row, self._dtype, (rows, *shape[1:]), self._readonly
                 )
-        return indexed(self, index)
+        view = indexed(self, index)
+        if not view._shape:
+            view.__class__ = _Element
+        return view
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise ArgumentError(
+            "a buffer's items can't be assigned; use `buffer[index].fill(number)`, "
+            "`buffer[index].copy_from(other)` or `await buffer[index].write(array)`"
+        )
 
     def reaching(self, *buffers: Buffer) -> Buffer:
         """A view that makes a launch use those buffers too, as their addresses are stored in it."""
@@ -173,3 +182,14 @@ class Buffer(Resource):
                 f"fill takes records of up to {_MAX_FILL_PATTERN} bytes; use `write`"
             )
         return pattern
+
+
+class _Element(Buffer):
+    """What NumPy would give as a number, and so might be tested as one."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        if not self._shape:
+            raise ArgumentError("this element is on the device; use `await buffer[index].read()`")
+        return True

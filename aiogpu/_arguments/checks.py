@@ -167,6 +167,8 @@ class Checks:
         why, cure = self.signature.unsupported, "Pass the data in plain buffers or images"
         if "_without_format" in why:
             cure = "Declare each storage image's format, or open another device"
+        elif "compute_derivative" in why:
+            cure = "Name the level of detail, as with `SampleLevel` or `textureLod`"
         elif "device does not offer" in why:
             cure = "Open a device whose `info.features` has them"
         raise UnsupportedError(f"{self.signature.name} can't be launched: {why}. {cure}")

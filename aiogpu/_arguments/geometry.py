@@ -71,6 +71,11 @@ class Indirect:
 
 Size = int | tuple[int, ...] | Groups | Range | Indirect
 _WRAPPERS = (Groups, Range, Indirect)
+_CURES = {  # by the name of a type, as these lie in higher layers
+    "Slot": ". Put the whole size in the slot, as in Slot('size', Groups(8))",
+    "Buffer": ". For counts that are on the device, use aiogpu.Indirect(buffer)",
+    "range": ". For an offset, use aiogpu.Range(size, offset)",
+}
 
 
 def shape_of(size: Any, local: Any) -> tuple[Any, tuple[int, ...] | None]:
@@ -110,5 +115,8 @@ def _sizes(value: Any, what: str) -> tuple[int, ...]:
     except TypeError:
         sizes = ()
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or bool in map(type, given):
-        raise ArgumentError(f"{what} takes one to three ints, none negative; got {shown(value)}")
+        cure = next((_CURES[n] for n in (type(each).__name__ for each in given) if n in _CURES), "")
+        raise ArgumentError(
+            f"{what} takes one to three ints, none negative; got {shown(value)}{cure}"
+        )
     return sizes

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._backends.images import Format
 from aiogpu._core import Handle, View
 from aiogpu._errors import ArgumentError
 
@@ -161,19 +162,32 @@ def _as_array_for(host: Any, dtype: np.dtype[Any]) -> np.ndarray:
 def check_match(array: np.ndarray, view: View, name: str) -> None:
     shape, dtype, is_image = view._shape, view._dtype, view._kind is not None
     if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
+        cure = scale_of(view._kind.format) if is_image else ", or use `buffer.view(dtype)`"
         raise ArgumentError(
             f"{name} has dtype {array.dtype} but the {'image' if is_image else 'buffer'} has "
-            f"{dtype}; convert it with `astype`" + ", or use `buffer.view(dtype)`" * (not is_image)
+            f"{dtype}; convert it with `astype`{cure}"
         )
     if array.shape != shape and is_image:
+        cure = ""
+        if array.shape == shape[:-1] and view._kind.dimensions == 3 and shape[-2] <= 4:
+            cure = ". It is 3-D: leave the channels out of the shape that `gpu.image` is given"
+        elif array.shape[-1:] == (3,) and shape[-1] == 4:
+            cure = ". Pad RGB to RGBA"
         raise ArgumentError(
             f"{name} has shape {array.shape} but this {view._kind.format.name} image takes "
-            f"{shape}: any layers first, and channels last where there are several"
+            f"{shape}: any layers first, and channels last where there are several{cure}"
         )
     if array.shape != shape:
         raise ArgumentError(
             f"{name} has shape {array.shape} but the buffer has {shape}; reshape or slice one"
         )
+
+
+def scale_of(format: Format) -> str:
+    """The end of a message about numbers that don't suit an image."""
+    if "norm" not in format.encoding or not format.bits:
+        return ""
+    return f". In {format.name}, {np.iinfo(format.dtype).max} stands for 1.0, so scale it first"
 
 
 def convert(value: Any, dtype: np.dtype[Any]) -> np.ndarray:

@@ -12,6 +12,7 @@ from aiogpu._arguments.views import contiguous
 from aiogpu._backends.images import FORMATS, Ability, Format, ImageKind, ImageSupport
 from aiogpu._core import View
 from aiogpu._languages.signature import ImageType, Parameter, Signature
+from aiogpu._log import logger
 
 _NUMBERS = {"f": "floats", "i": "signed integers", "u": "unsigned integers"}
 
@@ -24,7 +25,7 @@ class ImageChecks:
         counts_texels_anywhere: bool,
         blaming: Callable[[int, Any], AbstractContextManager[None]],
     ) -> None:
-        self._parameters = signature.parameters
+        self._name, self._parameters = signature.name, signature.parameters
         self._support = support
         self._alignment = support.texel_alignment
         self._counts_texels_anywhere = counts_texels_anywhere
@@ -109,6 +110,15 @@ class ImageChecks:
         )
         able = abilities.get((shape, format.name), frozenset())
         is_kin = declared.number in ("", format.number)
+        if not is_kin and declared.inferred:
+            is_kin = True
+            logger().warning(
+                "an image is used as another kind of number, which OpenCL leaves undefined",
+                kernel=self._name,
+                argument=parameter.name,
+                format=format.name,
+                cure=f"pass a format of {_NUMBERS[declared.number]}",
+            )
         if not is_kin or need not in able:
             usable = [
                 name

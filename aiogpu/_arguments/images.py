@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,8 +65,10 @@ def check_form(shape: Any, format: Any, layers: Any, support: ImageSupport) -> I
     what = f"{'layered ' * bool(layers)}{len(sizes)}-D images"
     if (name, format) not in support.abilities:
         offered = ", ".join(each for shape, each in support.abilities if shape == name)
+        hint = "" if format in FORMATS else ", which aiogpu doesn't know"
+        hint += " (pad RGB to RGBA)" * bool(re.match(r"rgb(8|16|32)", format))
         raise UnsupportedError(
-            f"this device has no {what} of format {format!r:.40}; it has: {offered or 'none'}"
+            f"this device has no {what} of format {format!r:.40}{hint}; it has: {offered or 'none'}"
         )
     most = support.largest[name]
     most = (min(most[0], LONGEST_ROW // FORMATS[format].size), *most[1:])
@@ -89,7 +92,10 @@ def array_shape(form: ImageForm) -> tuple[int, ...]:
 
 def colour_of(value: Any, format: Format) -> bytes:
     """Takes a texel as `read` gives it. Drivers take four numbers, as a kernel would write them."""
-    texel = hosts.convert(value, format.dtype)
+    try:
+        texel = hosts.convert(value, format.dtype)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}{hosts.scale_of(format)}") from None
     if texel.shape not in ((), (format.channels,)):
         raise ArgumentError(
             f"fill takes one {format.dtype}, or one for each of the {format.channels} channels of "

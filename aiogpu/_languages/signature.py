@@ -43,6 +43,7 @@ class ImageType:
     storage: bool = False  # it can be written; else it is sampled, or `read_only` in OpenCL
     combined: bool = False  # with a sampler
     number: Literal["", "f", "i", "u"] = ""  # what a texel is read as, if that is declared
+    inferred: bool = False  # `number` is from calls that may never run
     format: str = ""  # by WebGPU's name, if it is declared
     reads: bool = False  # of a storage image: the kernel may read it
     writes: bool = False  # it surely writes it, or is declared to do nothing else

@@ -1,5 +1,8 @@
 """Kernels that take images, samplers and texel buffers."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -324,3 +327,47 @@ async def test_arrays_of_images(vulkan_gpu):
     kernel(1, [(a, ways[0]), (b, ways[0])], [b, a], ways, targets)
     a.fill(0), b.fill(0)
     assert_array_equal([(await each.read()).item() for each in targets], [2, 1])
+
+
+async def test_opencl_warns_of_other_numbers_than_a_kernel_plainly_uses(opencl_gpu, logs):
+    gpu = opencl_gpu
+    program = await gpu.build(
+        """#define AT (int2)(0, 0)
+        #define AS_INTEGER read_imageui(x, AT).x
+        uint helper(read_only image2d_t x) { return read_imageui(x, AT).x; }
+        kernel void plain(read_only image2d_t x, write_only image2d_t y) {
+            if (get_image_width(x)) write_imageui(y, AT, convert_uint4(read_imagef(x, AT))); }
+        kernel void both(read_only image2d_t x, global float *y, int raw) {
+            *y += raw ? read_imageui(x, AT).x : read_imagef(x, AT).x; }
+        kernel void macro(read_only image2d_t x, global float *y, int raw) {
+            *y += raw ? AS_INTEGER : read_imagef(x, AT).x; }
+        kernel void helped(read_only image2d_t x, global float *y, int raw) {
+            *y += raw ? helper(x) : read_imagef(x, AT).x; }
+        kernel void texel(read_only image1d_buffer_t x, global float *y) {
+            *y += read_imagef(x, 0).x; }"""
+    )
+    integers, floats = await gpu.image((1, 1), "rgba8uint"), await gpu.image((1, 1), "rgba8unorm")
+    for images in [(integers, floats), (floats, integers)] * 2:
+        program.plain(0, *images)
+    integers.fill(7)
+    y = await gpu.zeros(1, "f4")
+    for name in ("both", "macro", "helped"):
+        program[name](1, integers, y, 1)
+    program.texel(1, await gpu.array([[255] * 4], "u1"), y)
+    assert_allclose(await y.read(), 22, 1e-6)
+    warned = [(each["argument"], each["format"]) for each in logs if "kind of" in each["event"]]
+    assert warned == [("x", "rgba8uint"), ("y", "rgba8unorm")]
+
+
+@with_images
+async def test_kernels_read_each_offered_format_of_floats_rightly(gpu):
+    kernel, out, tried = await either(gpu, *SAMPLING), await gpu.empty(1, "f4"), 0
+    at = await gpu.array([0.5, 0.5], "f4")
+    for order, kind in itertools.product(("r", "rg", "rgba"), ("8unorm", "16float", "32float")):
+        with contextlib.suppress(aiogpu.UnsupportedError):
+            image = await gpu.image((1, 1), order + kind)
+            image.fill(51 if kind == "8unorm" else 0.2)
+            kernel(1, image, Sampler(), at, out)
+            assert_allclose(await out.read(), 0.2, 1e-3, err_msg=image.format)
+            tried += 1
+    assert tried >= 5

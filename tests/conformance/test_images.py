@@ -192,10 +192,15 @@ async def test_bad_images(gpu):
         with pytest.raises(kind, match=words):
             await gpu.image(*arguments, layers=layers)
     image = await gpu.image((2, 3), "rgba8unorm")
+    deep = await gpu.image((2, 3, 4), "rgba8unorm")
     unlike, signed = await gpu.image((2, 3), "rgba8uint"), await gpu.image(3, "r16snorm")
     for use, words in [
         (lambda: image.write(np.zeros((2, 3), "u1")), "channels last"),
         (lambda: image.write(np.zeros((2, 3, 4), "f4")), "image has uint8"),
+        (lambda: image.write(np.zeros((2, 3, 4), "f4")), "255 stands for 1.0"),
+        (lambda: image.write(np.zeros((2, 3, 3), "u1")), "Pad RGB"),
+        (lambda: deep.write(np.zeros((2, 3, 4), "u1")), "leave the channels out"),
+        (lambda: image.fill(1.0), "255 stands for 1.0"),
         (lambda: image.fill((1, 2, 3)), "4 channels"),
         (lambda: image.fill(0.5), "uint8"),
         (lambda: signed.fill(-32768), "-32767"),

@@ -257,3 +257,12 @@ async def test_a_cancelled_write_of_a_crop_can_be_repeated_at_once(tap, selector
             await kernels.until(lambda: gpu.statistics().queued)
             tap.resume()
         assert_array_equal(await crop.read(), host)
+
+
+async def test_an_element_is_not_taken_for_a_number(gpu):
+    counts = await gpu.zeros(2, "i4")
+    with pytest.raises(aiogpu.ArgumentError, match="read"):
+        bool(counts[0])
+    with pytest.raises(aiogpu.ArgumentError, match="fill"):
+        counts[0] = 1
+    assert counts and counts[0].reshape(1) and await counts[1].read() == 0

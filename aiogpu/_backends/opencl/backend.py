@@ -32,7 +32,11 @@ class OpenCLBackend:
             # A command buffer can't hold the write that stands in for a fill.
             version = None if quirks.fills_fail else command_buffers.version_of(context)
             self.images = images.support_of(
-                context.api, context.handle, context.largest_images, info.limits.alignment
+                context.api,
+                context.handle,
+                context.largest_images,
+                info.limits.alignment,
+                context.unsound_formats,
             )
         except Error:
             context.close()

@@ -70,6 +70,7 @@ class Context:
         self.max_pattern = 128 if target.features & {"int64", "float64"} else 64
         self.max_constant_size: int = device.max_constant_buffer_size
         self.largest_images = images.largest_of(device)
+        self.unsound_formats = images.unsound_formats(device)
         self.garbage = Garbage()
         self.objects = Handles()
         if joined is None:

@@ -1,6 +1,7 @@
 """OpenCL's formats and descriptions of images, and which of them a device has."""
 
 import ctypes
+import re
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from typing import Any
 
@@ -70,7 +71,14 @@ def largest_of(device: Any) -> Extents:
     }
 
 
-def support_of(cl: Functions, context: c_void_p, largest: Extents, alignment: int) -> ImageSupport:
+def unsound_formats(device: Any) -> tuple[str, ...]:
+    """PoCL 3 lists these, and its kernels read garbage from them. PoCL 7 is right."""
+    return ("r16float",) if re.search(r"PoCL [123]\.", device.platform.version, re.I) else ()
+
+
+def support_of(
+    cl: Functions, context: c_void_p, largest: Extents, alignment: int, unsound: tuple[str, ...]
+) -> ImageSupport:
     abilities = {}
     for shape in largest:
         listed, count = (c_uint32 * 2 * _MOST_LISTED)(), c_uint32()
@@ -80,7 +88,7 @@ def support_of(cl: Functions, context: c_void_p, largest: Extents, alignment: in
         check(status, "opening it")
         offered = {tuple(codes) for codes in listed[: count.value]}
         for format in FORMATS.values():
-            if codes_of(format) in offered:
+            if codes_of(format) in offered and format.name not in unsound:
                 able: list[Ability] = ["sampled", "storage", "linear"]
                 abilities[shape, format.name] = frozenset(able[: 2 + (format.number == "f")])
     return ImageSupport(abilities, largest, alignment)
