@@ -7,7 +7,7 @@ marked "blocking" are called on the device's threads, several at once. No other 
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.images import ImageForm, ImageSupport
@@ -15,9 +15,6 @@ from aiogpu._backends.info import DeviceInfo
 from aiogpu._core import Allocation, Code, Op, Player
 from aiogpu._errors import DeviceLostError, Error
 from aiogpu._languages.signature import Signature
-from aiogpu._log import logger
-
-C = TypeVar("C")
 
 
 class LoadedKernel(Protocol):
@@ -111,12 +108,3 @@ def cores() -> int:
 def must_share_cores(info: DeviceInfo) -> bool:
     """Whether a thread that spins would take a core from the device or from the loop."""
     return info.kind == "cpu" or cores() < 4
-
-
-def gathering(load: Callable[[C], int], context: C) -> int:
-    """Loads the kernel for narrow rows. Without it the driver's slow copy still works."""
-    try:
-        return load(context)
-    except (Error, OSError) as error:
-        logger().warning("copies of finely strided views will be slow", error=str(error))
-        return 0

@@ -3,6 +3,7 @@ from typing import Any, Self
 
 from typing_extensions import disjoint_base
 
+__pyx_capi__: dict[str, object]  # the functions that the backends' players call
 LONGEST_ROW: int  # of an image, in bytes
 STOPPED_STATUS: int
 WORK_QUEUE_COUNT: int

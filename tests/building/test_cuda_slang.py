@@ -9,7 +9,7 @@ from aiogpu._building.shaders import ShaderUnit, compile_shader
 from aiogpu._errors import ArgumentError, BuildError, UnsupportedError
 from aiogpu._languages.spirv import read
 from tests.building.cuda_bench import CudaBench
-from tests.conformance import test_hlsl
+from tests.internals import test_hlsl
 
 pytestmark = pytest.mark.needs("cuda", "slangpy")
 ONE = "[numthreads(1, 1, 1)] void k"

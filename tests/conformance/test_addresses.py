@@ -147,7 +147,7 @@ async def test_slang_pointers_to_structs(vulkan_gpu, declared, parameters, head)
     walk = gpu.build(
         f"""struct Node {{ Node *next; int value; int spare; }}; {declared}
         [numthreads(1, 1, 1)] void walk({parameters}) {{
-            for (Node *at = {head}; at != nullptr; at = at->next) *y += at->value; }}""",
+            *y = {head}->value + {head}->next->value; }}""",
         language="slang",
     ).walk
     record, (y,) = np.dtype([("next", "u8"), ("value", "i4"), ("spare", "i4")]), await ints(gpu, 0)

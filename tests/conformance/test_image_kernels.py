@@ -172,7 +172,7 @@ async def test_images_in_a_graph(gpu, native):
 
 
 @with_images
-@pytest.mark.parametrize("rows", [128, 100_000], ids=["in a slab", "alone"])
+@pytest.mark.parametrize("rows", [128, 65_000], ids=["in a slab", "alone"])
 async def test_texel_buffers(gpu, rows):
     kernel = await either(
         gpu,

@@ -6,9 +6,10 @@ from functools import partial
 from aiogpu._backends.artifacts import Part
 from aiogpu._backends.cuda import api, kernels, player
 from aiogpu._backends.cuda.context import Context, Memory
+from aiogpu._backends.gathering import gathering
 from aiogpu._backends.images import ImageForm, ImageSupport
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._backends.seam import gathering, must_share_cores
+from aiogpu._backends.seam import must_share_cores
 from aiogpu._core import Op, Player
 from aiogpu._errors import DeviceLostError, Error, UnsupportedError
 

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from aiogpu._backends.artifacts import Part
+from aiogpu._backends.gathering import gathering
 from aiogpu._backends.images import FORMATS, ImageForm
 from aiogpu._backends.info import DeviceInfo
 from aiogpu._backends.opencl import api, command_buffers, from_source, images, kernels, player
 from aiogpu._backends.opencl.context import Context, MemoryObject
-from aiogpu._backends.seam import gathering, must_share_cores
+from aiogpu._backends.seam import must_share_cores
 from aiogpu._core import Allocation, Op, Player
 from aiogpu._errors import ArgumentError, DeviceLostError, Error, UnsupportedError
 
