@@ -194,7 +194,7 @@ async def test_texel_buffers(gpu, rows):
         (source[:, ::2], "contiguous"),
         (source[:0], "1 to"),
         (source.view("f8"), "no format"),
-        (source.reshape(-1)[1:], "alignment"),
+        (source.reshape(-1)[1:100], "alignment"),
         (await gpu.image(4, "r32float"), "not an image"),
     ]:
         with pytest.raises(aiogpu.ArgumentError, match=words):
