@@ -122,8 +122,8 @@ async def test_nothing_is_freed_under_work_that_was_given_up(tap, selector, why,
     await releases_done(gpu)
     before = tap.objects()
     if why == "failed wait":
-        tap.fail_next(Calls.POLL, "refused")
         await gpu.empty(1, "i4")
+        tap.fail_next(Calls.POLL, "refused")
         _testing.poll(gpu)
         await until(task.done)
         await releases_done(gpu)
