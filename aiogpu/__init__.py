@@ -1,5 +1,6 @@
 """Awaitable GPU work on OpenCL, Vulkan and CUDA, for asyncio, uvloop and trio."""
 
+from aiogpu import lang
 from aiogpu._api.blocking import blocking
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.device import Device
@@ -8,6 +9,7 @@ from aiogpu._api.image import Image
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.opening import devices, open
 from aiogpu._api.program import Module, Program
+from aiogpu._api.python_kernel import kernel
 from aiogpu._api.statistics import Statistics
 from aiogpu._api.stream import Gate, Stream
 from aiogpu._api.task import Task
@@ -75,6 +77,8 @@ __all__ = [
     "blocking",
     "devices",
     "in_order",
+    "kernel",
+    "lang",
     "open",
     "open_pool",
     "pipeline",

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from aiogpu._api.task import Task
+from aiogpu._api.task import CheckedTask, Task
 from aiogpu._arguments.hosts import as_array
 from aiogpu._arguments.slots import identity, snapshot, views_in
 from aiogpu._core import StreamState, View, lock
 from aiogpu._engine.engine import Engine
+from aiogpu._engine.index_checks import index_checks_of
 from aiogpu._engine.recorder import Recorder
 from aiogpu._engine.script import Script, form_of
 from aiogpu._engine.temporaries import Temporaries
@@ -62,7 +63,11 @@ class Graph:
             (placed if views_in([value]) else values)[name] = value
         with lock:
             revision = self._revision(script, placed, values) if values and script.ready() else None
-            return Task(engine, (revision or self._variant(script, slots)).queue(stream))
+            command = (revision or self._variant(script, slots)).queue(stream)
+            if not script.watches:
+                return Task(engine, command)
+            check = index_checks_of(engine).follow(command, script.watches)
+            return CheckedTask(engine, command, check)
 
     def _variant(self, script: Script, slots: Mapping[str, Any]) -> Variant:
         variant = self._variants.pop(key := _key(slots), None)

@@ -98,6 +98,37 @@ class StreamFence(Task):
             return self._found
 
 
+class CheckedTask(Task):
+    """Work with debug kernels. It ends with the check of their indices, which follows it."""
+
+    __slots__ = ("_work",)
+
+    def __init__(self, engine: Engine, work: Command, check: Command) -> None:
+        super().__init__(engine, check)
+        self._work = Task(engine, work)
+
+    @property
+    def status(self) -> str:
+        own, work = super().status, self._work.status
+        if own == "pending":
+            return own if work == "pending" else "running"
+        return work if own == "done" else own
+
+    def withdraw(self) -> bool:
+        with lock:
+            work = self._work._command
+            is_free = work.pending and work.dependants == 1
+            return is_free and super().withdraw() and self._work.withdraw()
+
+    def _raise(self) -> None:
+        if self._work.done():
+            self._work._raise()
+        super()._raise()
+
+    def _failure(self) -> Failure | None:
+        return self._work._failure() or super()._failure()
+
+
 class RecordedTask(Task):
     """What a call returns while a graph is being recorded."""
 

@@ -54,6 +54,7 @@ class Descriptor:
 
     rounds_up: bool = False  # a launch's size, to whole groups; else it must be exact
     picks_local: bool = False  # its driver needs a local size, so we choose one if nobody has
+    builds_in_local: bool = False  # a kernel's local size is fixed when it is built
     has_trailing_local: bool = False  # one `Local` may follow the arguments that a kernel declares
     has_offsets: bool = True  # a launch can begin at another index than 0
     binds_by_descriptor: bool = False  # so only an argument that is passed by address can be null

@@ -17,12 +17,14 @@ from aiogpu._building.demand import Demand
 from aiogpu._building.failures import as_error
 from aiogpu._building.flows import Cancelled, DaemonExecutor, Flow, Promise
 from aiogpu._building.keys import target_key
+from aiogpu._building.python_kernels import result_type, translated
 from aiogpu._building.recipes import TranslationUnit, choose_recipe, compile_unit, identify
 from aiogpu._building.request import Listener, Outcome, Settings, Source
 from aiogpu._building.sharing import InFlight, Shared
-from aiogpu._building.sources import snapshot
+from aiogpu._building.sources import read_bundle, snapshot
 from aiogpu._building.workshop import Workshop
 from aiogpu._errors import ArgumentError, ClosedError, WithdrawnError
+from aiogpu._languages.python.request import Request, Translation
 from aiogpu._log import caller_context
 
 # Each thread that runs Python can keep the GIL from the loop for a switch interval.
@@ -34,8 +36,9 @@ _STARTED = object()
 class BuildHandle:
     """One call's interest in a build."""
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener: Listener | None = listener
+    def __init__(self, listener: Listener | None) -> None:
+        self._listener = listener
+        self._adapt: Callable[[Kernels], Kernels] = dict
         self._context = caller_context()
         self._begun = False
         self._demand = Demand()
@@ -89,6 +92,34 @@ class Builder:
             return await self._program(job, [unit], settings, link=False)
 
         return self._start(BuildHandle(listener), work)
+
+    def build_python(
+        self,
+        request: Request,
+        settings: Settings,
+        adapt: Callable[[Any, Translation], Kernels],
+        prepare: Callable[[], None] | None,
+        listener: Listener,
+    ) -> BuildHandle:
+        """`adapt` makes what the listener is given of the one kernel. `prepare` may block."""
+
+        async def work(job: BuildHandle) -> Outcome:
+            shop, backend = self._python_workshop(job), self._target.backend
+            made = await translated(shop, self._device_key, request)
+            if prepare is not None:
+                await self._loads.call(prepare)
+            job._adapt = lambda kernels: adapt(next(iter(kernels.values())), made)
+            source = Source(made.text, language=made.language, options=tuple(made.options))
+            unit = identify(read_bundle(source, backend), backend, self._device_key)
+            return await self._program(job, [unit], settings, link=False)
+
+        return self._start(BuildHandle(listener), work)
+
+    def result_type(self, request: Request) -> Promise[str]:
+        """Of a function that is written in the language of Python kernels."""
+        job = BuildHandle(None)
+        job._demand.add(["type"])  # its caller is waiting
+        return Flow(self._steps, result_type(self._python_workshop(job), self._device_key, request))
 
     def compile(self, source: Source, timeout: float, listener: Listener) -> BuildHandle:
         """Compiles one unit for `link`. The listener hears only `started` and `finished`."""
@@ -172,6 +203,9 @@ class Builder:
         if listener is not None:
             listener.finished(outcome)
 
+    def _python_workshop(self, job: BuildHandle) -> Workshop:
+        return Workshop(self._target, self._cache, 0, job._context, job._started, job._demand)
+
     def _workshop(
         self, job: BuildHandle, shared: Shared, units: list[TranslationUnit], timeout: float
     ) -> Workshop:
@@ -208,7 +242,7 @@ class Builder:
             own = await self._load(event.part)
             kernels = {name: own[name] for name in kernels}
         if (listener := job._listener) is not None:
-            listener.loaded(kernels)
+            listener.loaded(job._adapt(kernels))
 
     def _load(self, part: Part) -> Promise[Kernels]:
         def load() -> Kernels:

@@ -1,6 +1,7 @@
 """A build worker's loop. It imports no more than its backend needs, to start quickly."""
 
 import contextlib
+import json
 import os
 import traceback
 from collections.abc import Callable
@@ -31,6 +32,8 @@ def serve(requests: int, replies: int) -> None:
             try:
                 if tasks is None:
                     tasks, reply = _open(unpack_target(request.fields["target"])), Message({})
+                elif request.fields["do"] == "python":
+                    reply = _translate(request)
                 else:
                     task: Callable[[Message], Message] = getattr(tasks, request.fields["do"])
                     reply = task(request)
@@ -40,6 +43,16 @@ def serve(requests: int, replies: int) -> None:
                 message = f"the build worker failed: {type(error).__name__}: {error}"
                 reply = pack_error(BuildError(message, traceback.format_exc()))
             send(replies, reply.encode())
+
+
+def _translate(message: Message) -> Message:
+    from aiogpu._languages.python import translation
+    from aiogpu._languages.python.request import unpack_request
+
+    request = unpack_request(json.loads(message.blobs[0]))
+    if message.fields["wanted"] == "type":
+        return Message({"type": translation.result_type(request)})
+    return Message(vars(translation.translate(request)))
 
 
 def _leave_deleted_folder() -> None:

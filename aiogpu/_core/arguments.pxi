@@ -28,7 +28,6 @@ LEFT_OUT = object()  # in place of the argument for a parameter that is never us
 cdef object left_out = LEFT_OUT
 
 
-@cython.final
 cdef class Packer:
     """For anything but plain buffers and numbers it asks its `checks`, which convert or raise."""
 
@@ -105,7 +104,7 @@ cdef class Packer:
         cdef Rule* rule
         cdef Op op
         cdef Sampling sampling = Sampling(0, 0)
-        cdef int index, scale = 0
+        cdef int index
         cdef list lists = None
         cdef list reached = [] if self.uses_addresses else None
         if self.code is None:
@@ -163,7 +162,11 @@ cdef class Packer:
         if problem is not None:
             self.checks.refuse_size(problem, size, local, (groups[0], groups[1], groups[2]))
             raise ValueError
-        items = product(op.step.items)
+        return self.finish(op, placement, groups)
+
+    cdef inline Op finish(self, Op op, object placement, int64_t* groups):
+        cdef int64_t items = product(op.step.items)
+        cdef int scale = 0
         if not items:
             return new_op(LAUNCH, self.name, STEP_NONE, 0, 0, FREE)
         if placement is not None:

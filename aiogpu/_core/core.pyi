@@ -135,7 +135,12 @@ class Lender:
     def expose(self, memory: Memory) -> None:
         """From now on it stays where it is. A command or a buffer must have it."""
 
-    def borrow(self, allocation: Allocation) -> Memory: ...
+    def borrow(self, allocation: Allocation, memory: Memory | None = None) -> Memory:
+        """`memory` is one that was made by hand, and lies there from now on."""
+
+    def stand_in(self, engine: object, memory: Memory) -> View:
+        """A bare view of memory that is in no pool."""
+
     def lend(self, memory: Memory) -> object:
         """Keeps exposed memory from reuse until `take_back`, and in use while the result lives."""
 
@@ -176,7 +181,7 @@ def outline(name: str, kind: str, uses: Sequence[tuple[Memory | None, int, int, 
 def stand_in(uses: list[_Use], cost: Cost, weight: int = 1) -> Op:
     """A launch for a scheduler that has no player."""
 
-@final
+@disjoint_base
 class Packer:
     """Checks and packs one kernel's arguments, by a table that is made once."""
 
@@ -193,6 +198,25 @@ class Packer:
         sampler_type: type,
     ) -> Self: ...
     def pack(self, size: Any, local: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Op: ...
+
+@final
+class ArrayPacker(Packer):
+    """For a kernel that is written in Python."""
+
+    def lay_out(
+        self,
+        forms: Sequence[tuple[object, int | None, bool]],
+        fields: Sequence[tuple[Any, ...]],
+        bound: Sequence[tuple[int, int]],
+        translation: object,
+        local: object,
+        has_block: bool,
+    ) -> None: ...
+
+def launch_python(
+    task: type[_H], key: object, size: Any, local: Any, args: tuple[Any, ...]
+) -> _H | None:
+    """By one of the `array_packers[key]` of the buffers' engine. None if that takes more care."""
 
 @final
 class Copies:

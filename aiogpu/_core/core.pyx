@@ -20,7 +20,17 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.math cimport isinf
-from libc.stdint cimport INT64_MAX, INT64_MIN, UINT16_MAX, int64_t, intptr_t, uint16_t, uint32_t
+from libc.stdint cimport (
+    INT32_MAX,
+    INT64_MAX,
+    INT64_MIN,
+    UINT16_MAX,
+    UINT32_MAX,
+    int64_t,
+    intptr_t,
+    uint16_t,
+    uint32_t,
+)
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
@@ -102,3 +112,4 @@ include "geometry.pxi"
 include "arguments.pxi"
 include "graphs.pxi"
 include "device.pxi"
+include "arrays.pxi"

@@ -41,7 +41,7 @@ cdef class Core(Scheduler):
 
     # Queueing
 
-    def launch(self, type task, Packer packer, size, local, tuple args, dict named):
+    cpdef launch(self, type task, Packer packer, size, local, tuple args, dict named):
         """Queues on the current stream. Returns None if that takes more care."""
         cdef StreamState stream = get_value(self.current)
         cdef Handle handle

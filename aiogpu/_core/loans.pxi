@@ -12,9 +12,11 @@ cdef class Lender:
         memory.unused = False
         memory.unlist()
 
-    def borrow(self, Allocation allocation not None):
+    def borrow(self, Allocation allocation not None, Memory memory=None):
         cdef Block block = Block.__new__(Block)
-        cdef Memory memory = Memory(allocation.size)
+        memory = memory or Memory(allocation.size)
+        if memory.block is not None or memory.size > allocation.size:
+            raise ValueError
         block.slab, block.capacity, block.borrowed = Slab.__new__(Slab), allocation.size, True
         block.slab.allocation = allocation
         memory.lie_in(block)
@@ -37,6 +39,11 @@ cdef class Lender:
         cdef View view = buffer.__new__(buffer)
         view._engine, view._memory, view._lease = engine, memory, self.lease(memory)
         view._end, view._shape = memory.size, (memory.size,)
+        return view
+
+    def stand_in(self, engine, Memory memory not None):
+        cdef View view = View.__new__(View)
+        view._engine, view._memory, view._end = engine, memory, memory.size
         return view
 
     def is_busy(self, View view not None):

@@ -60,7 +60,14 @@ class _News:
 class Build:
     """The state that a program shares with its kernels. It changes only under the lock."""
 
-    def __init__(self, engine: Engine, name: str, start: Callable[[Listener], Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        start: Callable[[Listener], Any],
+        checks: Callable[[Engine, Any], Checks] = Checks,
+    ) -> None:
+        self._checks = checks
         self.engine = engine
         self.name = name
         self.status = "pending"
@@ -199,7 +206,7 @@ class Build:
         if self.outcome is not None:
             return
         for name, kernel in kernels.items():
-            checks = Checks(self.engine, kernel)
+            checks = self._checks(self.engine, kernel)
             self.loaded[name] = checks, checks.make_packer(self._variables)
         waiting = any(name in self._deferred for name in kernels)
         # Launches that share the program's variables must be ordered as they were queued, so new

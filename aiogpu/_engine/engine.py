@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from aiogpu._arguments.views import released
 from aiogpu._backends.info import DeviceInfo
-from aiogpu._core import Command, Copies, Core, Op, StreamState, Window, lock
+from aiogpu._core import Command, Copies, Core, Op, Packer, StreamState, Window, lock
 from aiogpu._engine.allocator import Allocator
 from aiogpu._engine.driver import Driver
 from aiogpu._engine.failures import Failure
@@ -70,6 +70,10 @@ class Engine:
         # Of builds and foreign calls that wait for a turn's end: called with a loop that waits.
         self.held_news: Callbacks = {}
         self.sharing: Any = None  # with other libraries, once there has been any
+        # For each kernel that is written in Python: its builds, and those that are ready to launch.
+        self.python_programs: dict[object, dict[object, Any]] = {}
+        self.array_packers: dict[object, list[Packer]] = {}
+        self.index_checks: Any = None  # once there is a debug kernel
         self._drained: Callbacks = {}
         key = id(self)
         alive = _engines[key] = weakref.ref(self, lambda _: _engines.pop(key))
@@ -284,6 +288,8 @@ class Engine:
         self.stopped = error or _closed
         self.core.stop(error is None and not self.core.ledger.count)
         call_all(self.on_stop, self.stopped())
+        # These refer to us, and the collector may be long in coming.
+        self.python_programs, self.array_packers, self.index_checks = {}, {}, None
         interrupts.release(id(self.driver))
 
     def end_all(self, failure: Failure | None, running: bool) -> None:

@@ -30,6 +30,7 @@ class Script:
         self.temporaries = Temporaries()
         self.scratch: set[Memory] = set()  # holds nothing from one replay to the next
         self.is_checked = True  # every kernel was built when its call was recorded
+        self.watches: list[Any] = []  # of its debug kernels' launches
         self._unbuilt: list[Call] = []
         self._distinct: dict[object, Call] = {}
         self._as_recorded: dict[Call, Op] = {}

@@ -66,6 +66,8 @@ def _describe(cl: Any, platform: Any, device: Any, address: tuple[int, int], n: 
     features |= {"int8", "int16"} | extensions
     if device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions:
         features.add("int64")
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        features.add("rounded_division")
     kind = "other"
     if device.type & (cl.device_type.GPU | cl.device_type.CPU):
         kind = "cpu" if device.type & cl.device_type.CPU else "gpu"

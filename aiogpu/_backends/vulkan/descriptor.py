@@ -81,6 +81,7 @@ VULKAN = Descriptor(
     title="Vulkan",
     languages=("glsl", "spirv", "slang", "hlsl"),
     rounds_up=True,
+    builds_in_local=True,
     binds_by_descriptor=True,
     has_push_constants=True,
     list_devices=_list_devices,

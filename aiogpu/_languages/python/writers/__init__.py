@@ -1,0 +1,8 @@
+"""The tree as text: a writer for each language that a driver takes."""
+
+from aiogpu._languages.python.writers.cuda import CudaWriter
+from aiogpu._languages.python.writers.glsl import GlslWriter
+from aiogpu._languages.python.writers.opencl import OpenCLWriter
+from aiogpu._languages.python.writers.writer import Writer
+
+WRITERS: dict[str, type[Writer]] = {"opencl": OpenCLWriter, "spirv": GlslWriter, "cuda": CudaWriter}
