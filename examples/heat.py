@@ -14,50 +14,25 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import aiogpu
-from aiogpu import Slot
+from aiogpu import Slot, lang
 
 DIFFUSIVITY = {"copper": 111.0, "iron": 23.0}  # mm²/s, and a cell is a millimetre wide
 DT = 0.002  # seconds; the scheme is stable while diffusivity * DT stays under 1/4
 STEPS = 100  # in one replay; even, so that the result ends in the buffer where it began
 TOLERANCE = 0.01  # °C
 
-# A neighbour beyond the edge is the cell itself, so the edges are insulated.
-OPENCL = """
-kernel void diffuse(global const float *now, global float *next, int n, float rate) {
-    int x = get_global_id(0), y = get_global_id(1);
-    float here = now[y * n + x];
-    float around = now[y * n + max(x - 1, 0)] + now[y * n + min(x + 1, n - 1)]
-                 + now[max(y - 1, 0) * n + x] + now[min(y + 1, n - 1) * n + x];
-    next[y * n + x] = here + rate * (around - 4.0f * here);
-}
-"""
-GLSL = """
-#version 450
-layout(local_size_x = 16, local_size_y = 16) in;
-layout(binding = 0) readonly buffer Now { float now[]; };
-layout(binding = 1) buffer Next { float next[]; };
-layout(push_constant) uniform Values { int n; float rate; };
-
-void main() {
-    int x = int(gl_GlobalInvocationID.x), y = int(gl_GlobalInvocationID.y);
-    if (x >= n || y >= n) return;
-    float here = now[y * n + x];
-    float around = now[y * n + max(x - 1, 0)] + now[y * n + min(x + 1, n - 1)]
-                 + now[max(y - 1, 0) * n + x] + now[min(y + 1, n - 1) * n + x];
-    next[y * n + x] = here + rate * (around - 4.0 * here);
-}
-"""
-CUDA = """
-__global__ void diffuse(const float *now, float *next, int n, float rate) {
-    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-    float here = now[y * n + x];
-    float around = now[y * n + max(x - 1, 0)] + now[y * n + min(x + 1, n - 1)]
-                 + now[max(y - 1, 0) * n + x] + now[min(y + 1, n - 1) * n + x];
-    next[y * n + x] = here + rate * (around - 4.0f * here);
-}
-"""
-
 History = list[np.ndarray]  # the plate at the start, and after each replay
+
+
+@aiogpu.kernel
+def diffuse(now: np.ndarray, later: np.ndarray, rate: float) -> None:
+    x, y = lang.index(2)
+    height, width = now.shape
+    # A neighbour beyond the edge is the cell itself, so the edges are insulated.
+    left, right = now[y, max(x - 1, 0)], now[y, min(x + 1, width - 1)]
+    above, below = now[max(y - 1, 0), x], now[min(y + 1, height - 1), x]
+    here = now[y, x]
+    later[y, x] = here + rate * (left + right + above + below - 4 * here)
 
 
 def branded_plate(n: int) -> np.ndarray:
@@ -71,17 +46,14 @@ def branded_plate(n: int) -> np.ndarray:
 
 async def solve(gpu: aiogpu.Device, start: np.ndarray, replays: int) -> dict[str, History]:
     n = len(start)
-    program = await gpu.build({"opencl": OPENCL, "vulkan": GLSL, "cuda": CUDA}[gpu.backend])
-    (diffuse,) = program.kernels.values()
-
     # A slot's recorded value fixes its shape and dtype. Each replay can put another in its place.
     plate = Slot("plate", await gpu.array(start))
     spare = Slot("spare", await gpu.empty(start.shape, start.dtype))
     rate = Slot("rate", 0.0)
     with gpu.record() as graph:
         for _ in range(STEPS // 2):
-            diffuse((n, n), plate, spare, n, rate)
-            diffuse((n, n), spare, plate, n, rate)
+            diffuse((n, n), plate, spare, rate)
+            diffuse((n, n), spare, plate, rate)
 
     histories = {metal: [start] for metal in DIFFUSIVITY}
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import aiogpu
+from aiogpu import lang
 from examples import heat
 
 
@@ -39,7 +41,15 @@ def test_it_plots_and_reports(selector, tmp_path, capfd):
 
 
 def test_a_wrong_kernel_is_noticed(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(heat, "GLSL", heat.GLSL.replace("4.0 *", "4.001 *"))
+    @aiogpu.kernel
+    def leaky(now, later, rate):
+        x, y = lang.index(2)
+        height, width = now.shape
+        around = now[y, max(x - 1, 0)] + now[y, min(x + 1, width - 1)]
+        around += now[max(y - 1, 0), x] + now[min(y + 1, height - 1), x]
+        later[y, x] = now[y, x] + rate * (around - 4.001 * now[y, x])
+
+    monkeypatch.setattr(heat, "diffuse", leaky)
     assert heat.main(arguments("vulkan", tmp_path / "plot.png")) == 1
     assert "DIFFERS FROM NumPy" in capfd.readouterr().out
 
