@@ -1,6 +1,6 @@
 """Awaitable GPU work on OpenCL, Vulkan and CUDA, for asyncio, uvloop and trio."""
 
-from aiogpu import lang
+from aiogpu import lang, ops
 from aiogpu._api.blocking import blocking
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.device import Device
@@ -81,6 +81,7 @@ __all__ = [
     "lang",
     "open",
     "open_pool",
+    "ops",
     "pipeline",
 ]
 

@@ -117,26 +117,26 @@ def barrier() -> None:
     _outside("barrier")
 
 
-def atomic_add(array: Any, index: _Index, value: Any) -> Any:
+def atomic_add(array: Any, index: Any, value: Any) -> Any:
     """Adds to an element in one step, and gives its old value. It takes floats too."""
     _outside("atomic_add")
 
 
-def atomic_min(array: Any, index: _Index, value: Any) -> Any:
+def atomic_min(array: Any, index: Any, value: Any) -> Any:
     """Lowers an integer element to `value` in one step, and gives its old value."""
     _outside("atomic_min")
 
 
-def atomic_max(array: Any, index: _Index, value: Any) -> Any:
+def atomic_max(array: Any, index: Any, value: Any) -> Any:
     """Raises an integer element to `value` in one step, and gives its old value."""
     _outside("atomic_max")
 
 
-def atomic_exchange(array: Any, index: _Index, value: Any) -> Any:
+def atomic_exchange(array: Any, index: Any, value: Any) -> Any:
     """Sets an integer element, and gives its old value."""
     _outside("atomic_exchange")
 
 
-def atomic_compare_exchange(array: Any, index: _Index, expected: Any, value: Any) -> Any:
+def atomic_compare_exchange(array: Any, index: Any, expected: Any, value: Any) -> Any:
     """Sets an integer element if it equals `expected`, and gives its old value either way."""
     _outside("atomic_compare_exchange")

@@ -36,6 +36,17 @@ async def allocate(engine: Engine, shape: Any, dtype: Any) -> Buffer:
     return await _wait_for(engine, Buffer, *hosts.check_layout(shape, dtype), None)
 
 
+async def empty(engine: Engine, shape: Any, dtype: Any) -> Buffer:
+    if engine.current.get().redirects and (recorder := engine.recorder(False)) is not None:
+        make = partial(allocate, engine, shape, dtype)
+        buffer = await in_recording(engine, recorder, make, False)
+    else:
+        buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
+    if (item := current_stage()) is not None:
+        await item.before_return()
+    return buffer
+
+
 async def allocate_image(engine: Engine, shape: Any, format: Any, layers: Any) -> Image:
     engine.check()
     if not engine.backend.images.largest:

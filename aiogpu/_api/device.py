@@ -19,6 +19,7 @@ from aiogpu._api.allocating import (
     allocate,
     allocate_image,
     allocate_now,
+    empty,
     from_host,
     in_recording,
     zeroing,
@@ -142,15 +143,7 @@ class Device(AsyncOnly):
 
     async def empty(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer whose contents are whatever its memory held before."""
-        engine = self._engine
-        if engine.current.get().redirects and (recorder := engine.recorder(False)) is not None:
-            make = partial(allocate, engine, shape, dtype)
-            buffer = await in_recording(engine, recorder, make, False)
-        else:
-            buffer = allocate_now(engine, shape, dtype) or await allocate(engine, shape, dtype)
-        if (item := current_stage()) is not None:
-            await item.before_return()
-        return buffer
+        return await empty(self._engine, shape, dtype)
 
     async def zeros(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """A buffer of zeros. Inside a recording, each replay zeroes it again."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, overload
 
@@ -151,12 +151,7 @@ class PythonKernel:
 
     def _start(self, engine: Engine, of: Specialisation, local: tuple[int, ...] | None) -> Program:
         machine, limits = machine_of(engine.info), engine.info.limits
-        for name, form in zip(of.parameters, of.forms, strict=False):
-            if feature := machine.feature_for(form):
-                what = f"{'misaligned ' * form.is_bytewise}{form.type}"
-                raise UnsupportedError(
-                    f"{of.name}: argument {name!r}: {machine.lacks(feature, what)}"
-                )
+        check_features(engine, of.name, of.parameters, of.forms)
         if local is not None and not (
             0 < local[0] * local[1] * local[2] <= limits.max_local_items
             and all(map(int.__le__, local, limits.max_local_size))
@@ -212,6 +207,16 @@ def kernel(function: Callable[..., Any] | None = None, /, *, debug: bool = False
     """Makes a kernel of a function, for every backend. With `debug`, its indices are checked."""
     make = functools.partial(PythonKernel, debug=bool(debug))
     return make if function is None else make(function)
+
+
+def check_features(
+    engine: Engine, kernel: str, names: Sequence[str], forms: Sequence[Form]
+) -> None:
+    machine = machine_of(engine.info)
+    for name, form in zip(names, forms, strict=False):
+        if feature := machine.feature_for(form):
+            what = f"{'misaligned ' * form.is_bytewise}{form.type}"
+            raise UnsupportedError(f"{kernel}: argument {name!r}: {machine.lacks(feature, what)}")
 
 
 def _is_worth_another_try(build: Build) -> bool:

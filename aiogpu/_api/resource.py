@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from aiogpu._api.task import Task, record
 from aiogpu._arguments import hosts
 from aiogpu._arguments.indexing import overlap
-from aiogpu._arguments.slots import refuse_slots
+from aiogpu._arguments.slots import Slot, refuse_slots
 from aiogpu._arguments.views import live, live_on, noun
 from aiogpu._core import Op, View
 from aiogpu._engine.calls import Call
@@ -114,6 +114,13 @@ class Resource(View):
             return record(engine, recorder, Call(name, make, (self, argument)))
         refuse_slots([argument])
         return Task(engine, engine.core.queue(make((self, argument)), engine.stream(name)))
+
+
+def queue_copy(target: Slot, source: Resource) -> None:
+    """Inside a recording."""
+    recorder = source._engine.recorder()
+    assert recorder is not None
+    record(source._engine, recorder, Call("copy", _copy, (target, source)))
 
 
 def _fill(arguments: Sequence[Any]) -> Op:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from aiogpu._arguments.checks import Checks
+from aiogpu._building.python_kernels import machine_of
 from aiogpu._building.request import Listener, Outcome
 from aiogpu._core import WRITES, Command, Memory, Op, Packer, clock, lock, outline
 from aiogpu._engine.calls import Call
@@ -17,7 +18,9 @@ from aiogpu._engine.engine import Engine
 from aiogpu._engine.failures import Failure
 from aiogpu._engine.logs import catch_up, log_soon
 from aiogpu._errors import DeviceLostError, Error, NoSuchKernelError, WithdrawnError
+from aiogpu._languages.python.request import Form, Request
 from aiogpu._loops.loops import Callbacks, call_all, checkpoint
+from aiogpu._loops.stage import in_turn
 
 
 class _News:
@@ -55,6 +58,18 @@ class _News:
 
     def _post(self, note: Callable[[], None]) -> None:
         self._pump.post(lambda: note() if self._held is None else self._held.append(note))
+
+
+async def result_type(
+    engine: Engine, functions: list[dict[str, Any]], forms: Sequence[Form]
+) -> str:
+    """Of a function of such numbers, by the rules of kernels in Python."""
+    callbacks: Callbacks = {}
+    answer = engine.driver.builder.result_type(Request(functions, forms, machine_of(engine.info)))
+    answer.when_done(partial(call_all, callbacks))
+    await in_turn(engine.wait_until(callbacks, lambda: answer.done))
+    engine.check()
+    return answer.result()
 
 
 class Build:

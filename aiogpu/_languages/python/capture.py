@@ -7,6 +7,7 @@ import builtins
 import dis
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
@@ -107,6 +108,11 @@ class Capture:
         return ("other", _title(value), ())
 
 
+def is_built_in(value: object) -> bool:
+    """Whether a kernel can call it, though it is no Python function."""
+    return id(value) in _BUILT_IN or (_plain_meaning(value) or ("",))[0] == "type"
+
+
 def no_source(name: str) -> str:
     return (
         f"Python can't find the source of {name!r}, from which a kernel is made. Define it in a "
@@ -122,18 +128,29 @@ def fingerprint(code: CodeType) -> str:
     return repr((code.co_names, code.co_varnames, numbers, operators))
 
 
-def annotated_types(function: FunctionType) -> dict[str, str]:
-    """The parameters that are annotated with a number's type."""
+def annotated_types(function: FunctionType, by_numpy: bool = False) -> dict[str, str]:
+    """The parameters that are annotated with a number's type, or only with one of NumPy's."""
     found = {}
-    for name, annotation in inspect.get_annotations(function).items():
+    for name, annotation in _annotations(function).items():
         if isinstance(annotation, str):  # under `from __future__ import annotations`
             last = annotation.strip("'\"").rpartition(".")[2]
             cells = dict(_enclosed(function))
             scopes = (cells, function.__globals__, vars(builtins), vars(np))
             annotation = next((scope[last] for scope in scopes if last in scope), None)
-        if name != "return" and (meaning := _plain_meaning(annotation)) and meaning[0] == "type":
+        meaning = _plain_meaning(annotation)
+        if name != "return" and meaning and meaning[0] == "type":
             found[name] = meaning[1]
+            if by_numpy and annotation in (int, float, bool):
+                del found[name]
     return found
+
+
+def _annotations(function: FunctionType) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):  # where one with an undefined name would raise
+        from annotationlib import Format
+
+        return inspect.get_annotations(function, format=Format.FORWARDREF)
+    return function.__annotations__
 
 
 def _plain_meaning(value: object) -> Meaning | None:
@@ -158,13 +175,16 @@ def _numpy_types() -> frozenset[type]:
 
 
 def _bindings(function: FunctionType) -> Iterator[tuple[str, object]]:
-    """A parameter's default goes by its name and an equals sign."""
+    """A parameter's default goes by its name and "=", and its NumPy type by its name and ":"."""
     code, defaults = function.__code__, function.__defaults__
     for name in _global_names(code):
         if name in function.__globals__:
             yield name, function.__globals__[name]
-        elif name in function.__builtins__:
-            yield name, function.__builtins__[name]
+        elif name in vars(builtins):
+            yield name, vars(builtins)[name]
+    if code.co_name != "<lambda>":
+        for name, type_ in annotated_types(function, by_numpy=True).items():
+            yield f"{name}:", np.dtype(type_)
     if code.co_freevars:
         yield from _enclosed(function)
     if defaults or function.__kwdefaults__:

@@ -6,8 +6,8 @@ Literals, arrays, dtypes and functions are built into that copy, and only other 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aiogpu._languages.python.casts import settled
-from aiogpu._languages.python.definitions import Definition, RefusalError, Value
+from aiogpu._languages.python.casts import cast, settled
+from aiogpu._languages.python.definitions import Definition, DType, RefusalError, Value
 from aiogpu._languages.python.dtypes import LITERALS
 from aiogpu._languages.python.expressions import parameters_of
 from aiogpu._languages.python.frame import Frame, Unit
@@ -32,6 +32,24 @@ _DEEPEST = 24  # calls within calls
 def call(
     frame: Frame, definition: Definition, given: Sequence[Value], named: dict[str, Value]
 ) -> Value:
+    try:
+        made = prepared(frame, definition, given, named)
+    except RefusalError as refusal:
+        if refusal.places and not frame.definition.is_ours:
+            refusal.places.append(frame.definition.place(frame.node, "called from here", "note"))
+        raise
+    function = made.function
+    if len(function.results) == 1 and not (function.has_effects or function.gives_tuple):
+        return made
+    targets = tuple(Variable("result", each) for each in function.results)
+    frame.block.append(Invoke(targets, made))
+    results = tuple(map(read, targets))
+    return results if function.gives_tuple else results[0] if results else None
+
+
+def prepared(
+    frame: Frame, definition: Definition, given: Sequence[Value], named: dict[str, Value]
+) -> Call:
     passed: list[Expression] = []
     parameters: list[Variable] = []
 
@@ -40,26 +58,17 @@ def call(
             return tuple(parameter(f"{name}{at}", each) for at, each in enumerate(value))
         if not isinstance(value, Expression):
             return value
+        if isinstance(annotation := definition.scope.get(f"{name}:"), DType):
+            value = cast(frame, value, annotation.name)
         if isinstance(value, Constant) and value.type in LITERALS:
             return replace(value, is_named=True)
         passed.append(settled(frame, value))
         parameters.append(Variable(name, passed[-1].type))
         return read(parameters[-1])
 
-    arguments = {n: parameter(n, v) for n, v in arranged(definition, given, named).items()}
-    try:
-        function = instance(frame.unit, definition, arguments, parameters)
-    except RefusalError as refusal:
-        if refusal.places and not frame.definition.is_ours:
-            refusal.places.append(frame.definition.place(frame.node, "called from here", "note"))
-        raise
-    made = Call(function.results[0] if function.results else "", function, tuple(passed))
-    if len(function.results) == 1 and not (function.has_effects or function.gives_tuple):
-        return made
-    targets = tuple(Variable("result", each) for each in function.results)
-    frame.block.append(Invoke(targets, made))
-    results = tuple(map(read, targets))
-    return results if function.gives_tuple else results[0] if results else None
+    arguments = {n: parameter(n, v) for n, v in _arranged(definition, given, named).items()}
+    function = instance(frame.unit, definition, arguments, parameters)
+    return Call(function.results[0] if function.results else "", function, tuple(passed))
 
 
 def instance(
@@ -99,7 +108,7 @@ def check_parameters(definition: Definition) -> None:
         raise refusal
 
 
-def arranged(
+def _arranged(
     definition: Definition, given: Sequence[Value], named: dict[str, Value]
 ) -> dict[str, Value]:
     check_parameters(definition)

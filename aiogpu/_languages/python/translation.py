@@ -10,7 +10,7 @@ from aiogpu._languages.python import arrays, dtypes, functions, geometry
 from aiogpu._languages.python.capture import Capture
 from aiogpu._languages.python.definitions import Definition, RefusalError, Value, first_definition
 from aiogpu._languages.python.expressions import parameters_of
-from aiogpu._languages.python.frame import Unit
+from aiogpu._languages.python.frame import Frame, Unit
 from aiogpu._languages.python.library import elementary, floats, integers, memory
 from aiogpu._languages.python.request import FAULT_WORDS, Field, Form, Request, Translation
 from aiogpu._languages.python.tree import (
@@ -83,8 +83,7 @@ def result_type(request: Request) -> str:
     with _worded(definition):
         unit = Unit(request.machine, _from_library, functions.call)
         given = [read(Variable("", form.type)) for form in request.forms]
-        arguments = functions.arranged(definition, given, {})
-        function = functions.instance(unit, definition, arguments, [])
+        function = functions.prepared(Frame(unit, definition), definition, given, {}).function
         if len(function.results) != 1 or function.gives_tuple:
             raise RefusalError("it must return one number")
     type_ = function.results[0]

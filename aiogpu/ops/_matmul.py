@@ -1,0 +1,196 @@
+"""Matrix products: by tiles, or where the matrices are thin, as one sum for each element."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from aiogpu import lang
+from aiogpu._api.allocating import empty
+from aiogpu._api.buffer import Buffer
+from aiogpu._api.python_kernel import PythonKernel, kernel
+from aiogpu._arguments.indexing import Sizes, strides_of
+from aiogpu._errors import ArgumentError
+from aiogpu.ops._copying import contiguous, delivered
+from aiogpu.ops._lanes import BATCH, add, combined, place, spread, wide_type
+from aiogpu.ops._layouts import GROUP, broadcast_strides, ceil_div, laid_out, layout_of, merged
+from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._reductions import reduce_rows
+
+_THIN = 8  # rows or columns, which would leave most of a tile empty
+_FEW_RESULTS, _LONG_SUM = 65536, 2048  # tiles would leave most of the device idle
+_ENOUGH_TILES = 128  # for the large ones to fill a card
+_SIDE = 16  # work-items along each side of a tile
+_DEPTH = 16  # of the slices that go through shared memory
+
+
+async def matmul(a: Operand, b: Operand, *, out: Operand | None = None) -> Buffer:
+    """As `a @ b`: of the last two axes, while the others broadcast. Either may be a vector."""
+    left = await operand("matmul", a)
+    right = await operand("matmul", b, left._engine)
+    batch, shape = _shapes(left._shape, right._shape)
+    dtype = np.promote_types(left._dtype, right._dtype)
+    target = await target_for("matmul", out, shape, dtype, left, right)
+    if not left._shape[-1]:
+        target.fill(0)
+    elif 0 not in shape:
+        left, right = await _in_four(batch, left, right)
+        lengths = (*left._shape[:3], right._shape[3])
+        await _multiply(left, right, laid_out(target, (lengths, None), False))
+    return target if out is None else await delivered(target, out)
+
+
+def _shapes(a: Sizes, b: Sizes) -> tuple[Sizes, Sizes]:
+    """Of the batch, and of the result."""
+    try:
+        if a and b and a[-1] == b[-2 if len(b) > 1 else 0]:
+            batch = np.broadcast_shapes(a[:-2], b[:-2]) if a[:-2] != b[:-2] else a[:-2]
+            return batch, (*batch, *a[-2:-1], *b[1:][-1:])
+    except ValueError:
+        pass
+    raise ArgumentError(
+        f"matmul can't multiply the shapes {a} and {b}: the first's last axis must match the "
+        "second's last but one, and those before the last two must broadcast"
+    )
+
+
+async def _in_four(batch: Sizes, a: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
+    """Each with the same two axes for the batch."""
+    if not batch and a._strides is b._strides is None:
+        depth = a._shape[-1]
+        shapes = (1, 1, a.size // depth, depth), (1, 1, depth, b.size // depth)
+        return laid_out(a, (shapes[0], None)), laid_out(b, (shapes[1], None))
+    pair = [a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]]
+    for at, each in enumerate(pair):
+        shape = (*batch, *each._shape[-2:])
+        pair[at] = laid_out(each, (shape, broadcast_strides(each, shape)))
+    lengths, *strides = merged(batch, *(strides_of(each)[:-2] for each in pair))
+    if len(lengths) > 2:
+        return await _in_four(batch, await contiguous(pair[0]), await contiguous(pair[1]))
+    first, second = (
+        laid_out(
+            each,
+            layout_of(
+                (1, *lengths, *each._shape[-2:])[-4:],
+                (0, *own, *strides_of(each)[-2:])[-4:],
+                each._dtype.itemsize,
+            ),
+        )
+        for each, own in zip(pair, strides, strict=True)
+    )
+    return first, second
+
+
+async def _multiply(a: Buffer, b: Buffer, out: Buffer) -> None:
+    (first, second, height, depth), width = a._shape, b._shape[3]
+    wide, results = wide_type(out._dtype), out.size
+    if min(height, width) > _THIN and (depth <= _LONG_SUM or results > _FEW_RESULTS):
+        fills = min(height, width) > 64 and results >= _ENOUGH_TILES * 128 * 128
+        each = 8 if fills and wide.itemsize == 4 else 4
+        down, across = ceil_div(height, each * _SIDE), ceil_div(width, each * _SIDE)
+        size = first * second * down * across * GROUP
+        _by_tiles(wide, each)(size, a, b, out, down, across, local=GROUP)
+        return
+    sums = spread(results, depth, width if width > 1 else 0)
+    shape = (1, results, sums.parts)
+    partial = await empty(a._engine, shape, wide) if sums.parts > 1 else None
+    target = partial or laid_out(out, (shape, None), False)
+    _by_sums(wide)(sums.size, a, b, target, *sums[1:], local=GROUP)
+    if partial is not None:
+        await reduce_rows("sum", partial.readonly(), out)
+
+
+def _fused(a: Any, b: Any, total: Any) -> Any:
+    return math.fma(a, b, total)  # type: ignore[attr-defined, unused-ignore]
+
+
+def _plain(a: Any, b: Any, total: Any) -> Any:
+    return a * b + total
+
+
+@cache
+def _by_sums(dtype: np.dtype[Any]) -> PythonKernel:
+    wide, step = dtype.type, _fused if dtype.kind == "f" else _plain
+
+    @kernel
+    def matmul(
+        a: Any, b: Any, out: Any, lanes: int, across: bool, batches: int, parts: int
+    ) -> None:
+        result, part, lane, gap = place(lanes, across, parts)
+        rest, column = _divided(min(result, out.shape[1] - 1), b.shape[3])
+        rest, row = _divided(rest, a.shape[2])
+        p, q = _divided(rest, a.shape[1])
+        total, last = wide(0), a.shape[3] - 1
+        for batch in range(batches):
+            for k in range(BATCH):
+                at = ((part * batches + batch) * BATCH + k) * lanes + lane
+                more = step(
+                    wide(a[p, q, row, min(at, last)]), wide(b[p, q, min(at, last), column]), total
+                )
+                total = more if at <= last else total
+        total = combined(add, total, lang.shared(GROUP, wide), lane, lanes, gap)
+        if lane == 0 and result < out.shape[1]:
+            out[0, result, part] = total
+
+    return matmul
+
+
+def _divided(a: int, b: int) -> tuple[Any, Any]:
+    """Quicker than `//` and `%`, as neither is negative."""
+    quotient = np.int32(np.uint32(a) // np.uint32(b))
+    return quotient, a - quotient * b
+
+
+def _within(thread: int, item: int) -> int:
+    """Where a work-item's row or column lies in the tile. Runs of four are loaded as one."""
+    return item // 4 * 4 * _SIDE + thread * 4 + item % 4
+
+
+@cache
+def _by_tiles(dtype: np.dtype[Any], each: int, depth: int = _DEPTH) -> PythonKernel:
+    """Each work-item keeps a square of results, of that side, in registers."""
+    wide, step = dtype.type, _fused if dtype.kind == "f" else _plain
+    tile = each * _SIDE
+    loads, a_gap, b_gap = tile * depth // GROUP, GROUP // depth, GROUP // tile
+
+    @kernel
+    def matmul(a: Any, b: Any, out: Any, down: int, across: int) -> None:
+        left, right = lang.shared((depth, tile + 4), wide), lang.shared((depth, tile), wide)
+        sums = lang.private((each, each), wide)
+        from_a, from_b = lang.private(loads, wide), lang.private(loads, wide)
+        rows, columns = lang.private(each, wide), lang.private(each, wide)
+        own = lang.local_index()
+        rest, tile_column = _divided(lang.group_index(), across)
+        rest, tile_row = _divided(rest, down)
+        p, q = _divided(rest, out.shape[1])
+        top, edge, length = tile_row * tile, tile_column * tile, a.shape[3]
+        column = min(edge + own % tile, out.shape[3] - 1)
+        # Each turn fetches a slice, and meanwhile multiplies the one before.
+        for turn in range((length + depth - 1) // depth + 1):
+            for k in range(loads):
+                row = min(top + own // depth + k * a_gap, out.shape[2] - 1)
+                at = turn * depth + own % depth
+                from_a[k] = a[p, q, row, at] if at < length else 0
+                at = turn * depth + own // tile + k * b_gap
+                from_b[k] = b[p, q, at, column] if at < length else 0
+            if turn > 0:
+                for k in range(depth):
+                    for i in range(each):
+                        rows[i] = left[k, _within(own // _SIDE, i)]
+                        columns[i] = right[k, _within(own % _SIDE, i)]
+                    for i in range(each):
+                        for j in range(each):
+                            sums[i, j] = step(rows[i], columns[j], sums[i, j])
+            lang.barrier()
+            for k in range(loads):
+                left[own % depth, own // depth + k * a_gap] = from_a[k]
+                right[own // tile + k * b_gap, own % tile] = from_b[k]
+            lang.barrier()
+        for i in range(each):
+            for j in range(each):
+                y, x = top + _within(own // _SIDE, i), edge + _within(own % _SIDE, j)
+                if y < out.shape[2] and x < out.shape[3]:
+                    out[p, q, y, x] = sums[i, j]
+
+    return matmul

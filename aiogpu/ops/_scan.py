@@ -1,0 +1,101 @@
+"""Running sums. A long row's parts are summed first, so that each part knows where it starts."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from aiogpu import lang
+from aiogpu._api.allocating import empty
+from aiogpu._api.buffer import Buffer
+from aiogpu._api.python_kernel import PythonKernel, kernel
+from aiogpu.ops._copying import delivered, rows_in, rows_of
+from aiogpu.ops._lanes import BATCH, place, split, spread_over, total_type, wide_type
+from aiogpu.ops._layouts import GROUP, axis_of
+from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._reductions import reducer
+
+
+async def cumsum(x: Operand, axis: int | None = None, *, out: Operand | None = None) -> Buffer:
+    """Along an axis, or of all elements in C order. Integers give 64 bits."""
+    source = await operand("cumsum", x)
+    if axis is None or not source._shape:
+        axis_of("cumsum", axis or 0, 1)
+        shape, axes, along = (source.size,), tuple(range(source.ndim)), 0
+    else:
+        along = axis_of("cumsum", axis, source.ndim)
+        shape, axes = source._shape, (along,)  # type: ignore[assignment]
+    target = await target_for("cumsum", out, shape, total_type(source._dtype), source)
+    if 0 not in shape:
+        await _scan(await rows_of(source, axes), rows_in(target, (along,)))
+    return await delivered(target, out)
+
+
+async def _scan(rows: Buffer, target: Buffer) -> None:
+    wide, spread, starts = wide_type(target._dtype), spread_over(rows), rows
+    if spread.parts > 1:
+        shape = (*rows._shape[:2], spread.parts)
+        totals, starts = [await empty(rows._engine, shape, wide) for _ in range(2)]
+        reducer("sum", wide)(spread.size, rows, totals, 1, *spread[1:], local=GROUP)
+        await _scan(totals.readonly(), starts)
+    scanning = _scanner(wide, spread.parts > 1)
+    scanning(spread.size, rows, starts.readonly(), target, *spread[1:], local=GROUP)
+
+
+def _padded(at: int) -> int:
+    """So that work-items which are `BATCH` apart use different banks."""
+    return at + at // 32
+
+
+@cache
+def _scanner(dtype: np.dtype[Any], has_parts: bool) -> PythonKernel:
+    wide = dtype.type
+
+    def scan_tile(tile: Any, totals: Any, lanes: int) -> None:
+        """It holds one row after another, and each work-item takes a run of `BATCH`."""
+        own, sums = lang.local_index(), lang.private(BATCH, wide)
+        sums[0] = tile[_padded(own * BATCH)]
+        for k in range(1, BATCH):
+            sums[k] = sums[k - 1] + tile[_padded(own * BATCH + k)]
+        total, lane, side, step = sums[BATCH - 1], own & lanes - 1, 0, 1
+        totals[0, own] = total
+        lang.barrier()
+        while step < lanes:
+            if lane >= step:
+                total += totals[side, own - step]
+            side, step = 1 - side, step * 2
+            totals[side, own] = total
+            lang.barrier()
+        before = totals[side, own - 1] if lane > 0 else 0
+        for k in range(BATCH):
+            tile[_padded(own * BATCH + k)] = before + sums[k]
+
+    @kernel
+    def cumsum(
+        x: Any, starts: Any, out: Any, lanes: int, across: bool, batches: int, parts: int
+    ) -> None:
+        tile = lang.shared(GROUP * BATCH * 33 // 32, wide)
+        totals = lang.shared((2, GROUP), wide)
+        row, part, lane, _ = place(lanes, across, parts)
+        p, q = split(row, x)
+        span, last = BATCH * lanes, x.shape[2] - 1
+        base = (row & GROUP // lanes - 1) * span
+        carried = wide(0)
+        if has_parts and part > 0:
+            carried = starts[p, q, part - 1]
+        for batch in range(batches):
+            first = (part * batches + batch) * span
+            for k in range(BATCH):
+                at = lane + k * lanes
+                tile[_padded(base + at)] = x[p, q, min(first + at, last)]
+            lang.barrier()
+            scan_tile(tile, totals, lanes)
+            lang.barrier()
+            for k in range(BATCH):
+                at = lane + k * lanes
+                if first + at <= last and row < x.shape[0] * x.shape[1]:
+                    out[p, q, first + at] = carried + tile[_padded(base + at)]
+            carried += tile[_padded(base + span - 1)]
+            lang.barrier()
+
+    return cumsum
