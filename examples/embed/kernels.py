@@ -3,6 +3,9 @@
 Activations have a row for each token: sentence after sentence, each padded to the bucket's length.
 `ids` has each row's token, or PADDING. A row of padding may hold anything, NaN too, and never
 reaches another row. Weights have a row for each output, as in PyTorch.
+
+Buffers may overlap, so a compiler moves no load ahead of a store. The kernels therefore load all
+they need before their first store, and wait for memory once and not for each element.
 """
 
 import math
@@ -23,12 +26,8 @@ GROUP = 128  # work-items, in every kernel
 STORE, GELU, ADD = range(3)  # what a product does with its result
 
 
-def finish(value: float, out: Any, row: int, column: int, then: int) -> None:
-    if then == GELU:
-        value *= 0.5 + 0.5 * math.erf(value * 0.7071067811865476)
-    elif then == ADD:
-        value += out[row, column]
-    out[row, column] = value
+def gelu(value: float) -> float:
+    return value * (0.5 + 0.5 * math.erf(value * 0.7071067811865476))
 
 
 PATCH_ROWS, PATCH_COLUMNS = 4, 8
@@ -46,6 +45,10 @@ def short_product(x: Any, weight: Any, bias: Any, out: Any, then: int) -> None:
     own, _ = lang.local_index(2)
     across, down = lang.group_index(2)
     top, left = down * PATCH_ROWS, across * PATCH_COLUMNS
+    part, cell = own // PATCH, own % PATCH
+    row, column = top + cell // PATCH_COLUMNS, left + cell % PATCH_COLUMNS
+    offset = bias[column]
+    residual = out[row, column] if then == ADD and part == 0 else 0.0
     sums = lang.private((PATCH_ROWS, PATCH_COLUMNS), np.float32)
     inputs = lang.private(PATCH_ROWS, np.float32)
     for start in range(0, x.shape[1], WIDTH):
@@ -64,18 +67,16 @@ def short_product(x: Any, weight: Any, bias: Any, out: Any, then: int) -> None:
         for j in range(PATCH_COLUMNS):
             shares[i * PATCH_COLUMNS + j, own] = sums[i, j]
     lang.barrier()
-    part, cell = own // PATCH, own % PATCH
     total = 0.0
     for i in range(PATCH):
         total += shares[cell, part * PATCH + i]
     parts[part, cell] = total
     lang.barrier()
-    if own < PATCH:
-        column = left + own % PATCH_COLUMNS
-        total = bias[column]
+    if part == 0:
+        total = offset + residual
         for i in range(PARTS):
-            total += parts[i, own]
-        finish(total, out, top + own // PATCH_COLUMNS, column, then)
+            total += parts[i, cell]
+        out[row, column] = gelu(total) if then == GELU else total
 
 
 TILE, STEP = 64, 16
@@ -121,11 +122,18 @@ def tall_product(ids: Any, x: Any, weight: Any, bias: Any, out: Any, then: int) 
                     sums[i, j] = math.fma(value, factors[j], sums[i, j])
         lang.barrier()
     if depth > 0:
+        row, column = top + 8 * band, left + lane
         for j in range(4):
-            column = left + lane + 16 * j
-            offset = bias[column]
+            offset = bias[column + 16 * j]
             for i in range(8):
-                finish(sums[i, j] + offset, out, top + 8 * band + i, column, then)
+                sums[i, j] += offset
+        if then == ADD:
+            for i in range(8):
+                for j in range(4):
+                    sums[i, j] += out[row + i, column + 16 * j]
+        for i in range(8):
+            for j in range(4):
+                out[row + i, column + 16 * j] = gelu(sums[i, j]) if then == GELU else sums[i, j]
 
 
 BLOCK = 16  # queries in a group, and keys in shared memory at a time
@@ -218,8 +226,10 @@ def sum_of_lanes(value: float, shares: Any) -> float:
 def store_normalised(values: Any, scale: Any, shift: Any, out: Any, row: int, lane: int) -> None:
     """Layer normalisation of a row, of which each of LANES work-items holds a part."""
     sums, squares = lang.shared(GROUP, np.float32), lang.shared(GROUP, np.float32)
+    scales, shifts = lang.private(HELD, np.float32), lang.private(HELD, np.float32)
     total = 0.0
     for i in range(HELD):
+        scales[i], shifts[i] = scale[i * LANES + lane], shift[i * LANES + lane]
         total += values[i]
     mean = sum_of_lanes(total, sums) / WIDTH
     total = 0.0
@@ -228,8 +238,7 @@ def store_normalised(values: Any, scale: Any, shift: Any, out: Any, row: int, la
         total = math.fma(values[i], values[i], total)
     factor = 1 / math.sqrt(sum_of_lanes(total, squares) / WIDTH + EPSILON)
     for i in range(HELD):
-        column = i * LANES + lane
-        out[row, column] = math.fma(values[i] * factor, scale[column], shift[column])
+        out[row, i * LANES + lane] = math.fma(values[i] * factor, scales[i], shifts[i])
 
 
 @aiogpu.kernel
