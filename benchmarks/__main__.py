@@ -25,7 +25,9 @@ from benchmarks import (
     long_stalls,
     memory,
     model_stalls,
+    operations,
     overlap,
+    python_kernels,
     scale,
     stalls,
     varied,
@@ -50,6 +52,10 @@ SECTIONS = {
         memory.transfers,
         memory.allocation,
         images.images,
+        python_kernels.python_kernels,
+        python_kernels.jit_stalls,
+        operations.operations,
+        operations.small_operations,
         clients.priority,
         growth.backlog,
         growth.crowds,
@@ -59,7 +65,7 @@ SECTIONS = {
 }
 
 # These measure the whole process, so they get a new one, with no peer's heap or threads in it.
-ALONE = {"long_stalls", "backlog", "crowds", "scale", "idle"}
+ALONE = {"long_stalls", "jit_stalls", "backlog", "crowds", "scale", "idle"}
 PACKAGES = ("pyopencl", "wgpu", "cupy", "torch", "numpy")
 
 

@@ -49,7 +49,7 @@ class PythonKernel:
         found = self._signature.parameters.values()
         self._defaults = {p.name: p.default for p in found if p.default is not p.empty}
         self._annotations = annotated_types(function)
-        self._functions: list[dict[str, Any]] | None = None
+        self._is_complete = self._capture.is_whole
         # Devices keep its builds, so that it keeps no device.
         self._key = object()
         weakref.finalize(self, _forget, self._key).atexit = False
@@ -85,7 +85,8 @@ class PythonKernel:
         infos = [view._engine.info for view in views_in(args)]
         is_open = infos and infos[0].backend == backend
         machine = machine_of(infos[0]) if is_open else usual_machine(backend)
-        return translate(Request(self._described(), self._forms(args), machine, self._debug)).text
+        functions = self._completed().describe()
+        return translate(Request(functions, self._forms(args), machine, self._debug)).text
 
     def __repr__(self) -> str:
         return f"<aiogpu.kernel {self._name}({', '.join(self._parameters)})>"
@@ -117,11 +118,12 @@ class PythonKernel:
         pairs = zip(self._parameters, args, strict=False)
         return tuple([form_of(self._name, n, a, self._annotations.get(n)) for n, a in pairs])
 
-    def _described(self) -> list[dict[str, Any]]:
-        if self._functions is None:
+    def _completed(self) -> Capture:
+        if not self._is_complete:
             self._capture.look()  # for the functions that are defined below it
-            self._functions = self._capture.describe()
-        return self._functions
+            self._capture.find_sources()
+            self._is_complete = True
+        return self._capture
 
     def _program(self, args: tuple[Any, ...], local: Local) -> Program:
         forms, views = self._forms(args), views_in(args)
@@ -161,9 +163,10 @@ class PythonKernel:
                 f"max_local_size of {limits.max_local_size} or max_local_items of "
                 f"{limits.max_local_items}"
             )
+        describe = self._completed().describe
         start = functools.partial(
             engine.driver.builder.build_python,
-            Request(self._described(), of.forms, machine, self._debug),
+            lambda: Request(describe(), of.forms, machine, of.debug),
             Settings(constants=tuple(enumerate(local or ()))),
             lambda native, translation: {of.name: Translated(native, translation, of)},
             index_checks_of(engine).prepare if self._debug else None,

@@ -69,8 +69,10 @@ def _type_of(value: Any) -> str:
 
 def _converted(value: Any, type_: str) -> bytes:
     """It must fit its own type, and is passed as one of at least 32 bits."""
-    if isinstance(value, bool | np.bool_):
-        value = int(value)
+    if isinstance(value, bool | np.bool_) or (
+        type_ == "bool" and isinstance(value, np.integer | int)
+    ):
+        value = int(bool(value))
     own = "uint8" if type_ == "bool" else type_
     try:
         packed = values.pack(value, _scalar(own))
@@ -136,7 +138,8 @@ class ArrayChecks(Checks):
                 number = dtype if dtype.itemsize == width else None
                 rules.append(Rule("value", True, False, False, False, number, 0, 0, width, 0, 0))
                 types = (_IN_PYTHON.get(form.type), dtype.type)
-                forms.append((None if of.parameters[index] in of.annotated else types, None, False))
+                is_annotated = of.parameters[index] in of.annotated
+                forms.append((None if is_annotated else types, None, form.type == "bool"))
             else:
                 rules.append(
                     Rule("buffer", not writes, writes, False, False, None, 0, 0, 0, 0, most)

@@ -95,7 +95,7 @@ class Builder:
 
     def build_python(
         self,
-        request: Request,
+        request: Callable[[], Request],
         settings: Settings,
         adapt: Callable[[Any, Translation], Kernels],
         prepare: Callable[[], None] | None,
@@ -105,7 +105,7 @@ class Builder:
 
         async def work(job: BuildHandle) -> Outcome:
             shop, backend = self._python_workshop(job), self._target.backend
-            made = await translated(shop, self._device_key, request)
+            made = await translated(shop, self._device_key, request())
             if prepare is not None:
                 await self._loads.call(prepare)
             job._adapt = lambda kernels: adapt(next(iter(kernels.values())), made)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from aiogpu._backends.info import DeviceInfo
@@ -15,6 +16,7 @@ _CUDA_STATIC_SHARED = 48 << 10
 _USUAL_FEATURES = ("float64", "int64", "int64_atomics", "int64_shared_atomics")
 
 
+@lru_cache(16)
 def machine_of(info: DeviceInfo) -> Machine:
     language, limits = descriptor_of(info.backend).toolchain.driver_language, info.limits
     memory = limits.max_local_memory

@@ -12,6 +12,7 @@ cdef struct Form:
     int itemsize
     bint is_bytewise
     bint takes_any_number
+    bint is_bool
 
 cdef struct Field:
     int source
@@ -35,6 +36,7 @@ cdef class ArrayPacker(Packer):
     cdef bint has_barrier, has_block, can_fold
 
     def lay_out(self, forms, fields, bound, translation, local, bint has_block):
+        """A form is special if it is a bool, or an array that is moved a byte at a time."""
         cdef Field* field
         cdef int index
         if self.forms or len(forms) != self.count:
@@ -42,12 +44,12 @@ cdef class ArrayPacker(Packer):
         self.forms = <Form*>zeroed(self.count + 1, sizeof(Form))
         self.fields = <Field*>zeroed(len(fields) + 1, sizeof(Field))
         self.kinds, self.bound = tuple([form[0] for form in forms]), tuple(bound)
-        for index, (kind, ndim, is_bytewise) in enumerate(forms):
+        for index, (kind, ndim, is_special) in enumerate(forms):
             if ndim is None:
-                self.forms[index] = Form(-1, 0, 0, False, kind is None)
+                self.forms[index] = Form(-1, 0, 0, False, kind is None, is_special)
             else:
-                shift = 0 if is_bytewise else kind.itemsize.bit_length() - 1
-                self.forms[index] = Form(ndim, shift, kind.itemsize, is_bytewise, False)
+                shift = 0 if is_special else kind.itemsize.bit_length() - 1
+                self.forms[index] = Form(ndim, shift, kind.itemsize, is_special, False, False)
         for source, argument, axis, offset in fields:
             field = &self.fields[self.field_count]
             field[0] = Field(SOURCES.index(source), argument, axis, offset)
@@ -153,7 +155,10 @@ cdef class ArrayPacker(Packer):
             number = geometry[3 * (field.source - FROM_SIZE) + field.axis]
         elif field.source == FROM_VALUE:
             arg = args[field.argument]
-            if not self.pack_number(field.argument, arg, data + field.offset):
+            if type(arg) is bool and self.forms[field.argument].is_bool:
+                word = arg is True
+                memcpy(data + field.offset, &word, sizeof(word))
+            elif not self.pack_number(field.argument, arg, data + field.offset):
                 self.pack_value(field.argument, arg, data + field.offset, None)
             return 0
         else:

@@ -4,77 +4,48 @@ from functools import cache
 from typing import Any
 
 from aiogpu import lang
-from aiogpu._api.allocating import empty
-from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu._api.resource import queue_copy
-from aiogpu._arguments.indexing import Sizes, strides_of
-from aiogpu._arguments.slots import Slot
-from aiogpu.ops._layouts import GROUP, as_rows, ceil_div, laid_out, permuted
-from aiogpu.ops._mapping import aligned, launch, mapping
-from aiogpu.ops._operands import Operand
+from aiogpu._arguments.indexing import Sizes
+from aiogpu.ops._layouts import GROUP, around, as_rows, ceil_div, merged, padded, permuted
+from aiogpu.ops._mapping import apply, mapping
+from aiogpu.ops._plans import Array, Plan
 
 _LEAST_TO_TILE = 16  # elements along each side
 
 
-def copy(source: Buffer, target: Buffer) -> None:
+def copy(plan: Plan, source: Array, target: Array) -> None:
     """Casts too. They must not overlap."""
-    if not target.size:
+    if source.dtype == target.dtype:
+        source, target = source.as_bits(), target.as_bits()
+    source, target = merged(source.as_input(), target)
+    last = target.ndim - 1
+    inner = min(range(target.ndim), key=source.strides.__getitem__)
+    is_wide = min(target.shape[inner], target.shape[last]) >= _LEAST_TO_TILE
+    if inner == last or last >= 4 or not is_wide or not target.size:
+        apply(plan, _copying, target, source)
         return
-    if source._dtype == target._dtype:
-        source, target = as_bits(source), as_bits(target)
-    source, target = aligned(target._shape, (source, target))
-    shape, target = target._shape, laid_out(target, (target._shape, target._strides), False)
-    last = len(shape) - 1
-    if source._strides is not None and 0 < last < 4:
-        inner = min(range(len(shape)), key=source._strides.__getitem__)
-        if inner != last and min(shape[inner], shape[last]) >= _LEAST_TO_TILE:
-            order = [*(axis for axis in range(last) if axis != inner), inner, last]
-            _transpose(_in_four(permuted(source, order)), _in_four(permuted(target, order)))
-            return
-    launch(_copying(len(shape)), target, (source,))
+    order = [*(axis for axis in range(last) if axis != inner), inner, last]
+    source, target = (padded(permuted(each, order), 4) for each in (source, target))
+    side = 32 if source.dtype.itemsize == 8 else 64
+    first, second, height, width = target.shape
+    down, across = ceil_div(height, side), ceil_div(width, side)
+    size = first * second * down * across * GROUP
+    plan.launch(_transposing(side), size, source, target, down, across, local=GROUP)
 
 
-def as_bits(buffer: Buffer) -> Buffer:
-    """So that one build serves each width, and no float is changed on the way."""
-    return buffer.view(f"u{buffer._dtype.itemsize}") if buffer._dtype.kind != "u" else buffer
+def contiguous(plan: Plan, array: Array) -> Array:
+    made = plan.empty(array.shape, array.dtype)
+    copy(plan, array, made)
+    return made.as_input()
 
 
-async def contiguous(buffer: Buffer) -> Buffer:
-    made = await empty(buffer._engine, buffer._shape, buffer._dtype)
-    copy(buffer, made)
-    return made
-
-
-async def rows_of(buffer: Buffer, axes: Sizes) -> Buffer:
-    """A read-only view with three axes, the last of which runs through `axes`; or a copy."""
-    itemsize = buffer._dtype.itemsize
-    if layout := as_rows(buffer._shape, buffer._strides, itemsize, axes):
-        return laid_out(buffer, layout)
-    others = [axis for axis in range(buffer.ndim) if axis not in axes]
-    split = sum(axis < min(axes, default=0) for axis in others)
-    made = await contiguous(permuted(buffer, [*others[:split], *axes, *others[split:]]))
-    return await rows_of(made, tuple(range(split, split + len(axes))))
-
-
-def rows_in(target: Buffer, axes: Sizes) -> Buffer:
-    """Likewise of a contiguous buffer that is to be written, whose `axes` are neighbours."""
-    layout = as_rows(target._shape, None, target._dtype.itemsize, axes)
-    assert layout is not None
-    return laid_out(target, layout, False)
-
-
-async def delivered(target: Buffer, out: Operand | None) -> Buffer:
-    if out is None or out is target:
-        return target
-    if not isinstance(out, Slot):
-        copy(target, out)
-        return out
-    if target._dtype != out.dtype:
-        target, source = await empty(target._engine, out.shape, out.dtype), target
-        copy(source, target)
-    queue_copy(out, target)
-    return target
+def rows_of(plan: Plan, array: Array, axes: Sizes) -> Array:
+    """`as_rows`, if need be of a copy. None is needed of a contiguous array's neighbouring axes."""
+    if rows := as_rows(array, axes):
+        return rows
+    before, after = around(array, axes)
+    made = contiguous(plan, permuted(array, [*before, *axes, *after]))
+    return rows_of(plan, made, tuple(range(len(before), len(before) + len(axes))))
 
 
 def _same(x: Any) -> Any:
@@ -84,20 +55,6 @@ def _same(x: Any) -> Any:
 @cache
 def _copying(ndim: int) -> PythonKernel:
     return mapping("copy", _same, (None,), ndim)
-
-
-def _in_four(buffer: Buffer) -> Buffer:
-    more = 4 - buffer.ndim
-    layout = (*[1] * more, *buffer._shape), (*[0] * more, *strides_of(buffer))
-    return laid_out(buffer, layout, buffer._readonly)
-
-
-def _transpose(source: Buffer, target: Buffer) -> None:
-    side = 32 if source._dtype.itemsize == 8 else 64
-    first, second, height, width = target._shape
-    down, across = ceil_div(height, side), ceil_div(width, side)
-    size = first * second * down * across * GROUP
-    _transposing(side)(size, source, target, down, across, local=GROUP)
 
 
 @cache

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from aiogpu._api.allocating import empty
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, check_features
 from aiogpu._arguments import values
@@ -21,24 +21,33 @@ from aiogpu._errors import ArgumentError
 from aiogpu._languages.python.capture import Capture, annotated_types, is_built_in
 from aiogpu._languages.python.request import Form
 from aiogpu._log import logger
-from aiogpu.ops._copying import delivered
-from aiogpu.ops._layouts import laid_out
-from aiogpu.ops._mapping import Kinds, aligned, defined, launch, mapping
-from aiogpu.ops._operands import Operand, check_size, checked_out, operand
+from aiogpu.ops._mapping import Kinds, apply, defined, mapping
+from aiogpu.ops._plans import Array, Plan, planned
+from aiogpu.ops._running import Operand, carried_out, checked_out, held, layout_of, operand
 
 _NAME = "elementwise"
 _KEPT = 512  # functions
 _MANY_VERSIONS = 8  # of one function, with other constants
 
 
-@dataclass
+@dataclass(eq=False)
 class _Known:
     """One function, with the constants that it had."""
 
+    latest: FunctionType  # that was seen to have them
     capture: Capture
     annotations: list[str]  # of its parameters, in order
     kernels: dict[tuple[Kinds, int], PythonKernel] = field(default_factory=dict)
-    results: dict[object, np.dtype[Any]] = field(default_factory=dict)
+    results: dict[tuple[object, ...], np.dtype[Any]] = field(default_factory=dict)
+
+    def kinds(self, is_buffer: Sequence[bool]) -> Kinds:
+        pairs = zip(is_buffer, (*self.annotations, *[""] * len(is_buffer)), strict=False)
+        return tuple([None if each else annotation for each, annotation in pairs])
+
+    def kernel(self, kinds: Kinds, ndim: int) -> PythonKernel:
+        if (kinds, ndim) not in self.kernels:
+            self.kernels[kinds, ndim] = mapping(_NAME, self.latest, kinds, ndim)
+        return self.kernels[kinds, ndim]
 
 
 _known: dict[tuple[Any, ...], _Known] = {}
@@ -51,70 +60,77 @@ async def elementwise(
 
     `fn` follows the rules of kernels, and those give the dtype. An `out` may have any.
     """
-    given, buffers, engine = list(operands), list[Buffer](), None
+    given, layouts, types, engine = list(operands), list[Any](), list[object](), None
     for at, each in enumerate(operands):
-        if isinstance(each.value if type(each) is Slot else each, View | np.ndarray | list):
-            given[at] = buffer = await operand(_NAME, each, engine)
-            buffers.append(buffer)
-            engine = buffer._engine
+        value = each.value if type(each) is Slot else each
+        if not isinstance(value, View | np.ndarray | list):
+            layouts.append(None)
+            types.append(type(value))
+            continue
+        if type(each) is not Buffer or each._memory is None or engine not in (None, each._engine):
+            given[at] = each = await operand(_NAME, each, engine)
+        engine = each._engine
+        layouts.append((each._shape, each._strides, each._dtype))
+        types.append(each._dtype)
     if engine is None:
         raise ArgumentError("elementwise takes a function, and then at least one buffer")
-    engine.check()
-    shape = _shape_of(buffers)
-    direct = None if out is None else _direct(out, engine, shape, buffers)
-    fn = fn if isinstance(fn, FunctionType) else _calling(fn, len(given))
-    known = _known_as(fn)
-    views = aligned(shape, buffers if direct is None else [*buffers, direct])
-    parts = iter(views)
-    arguments = [next(parts) if isinstance(each, View) else each for each in given]
-    # Before any wait, while the function's constants are those of the key.
-    mapper, kinds = _mapper(known, fn, given, len(views[0]._shape))
-    types = tuple([each._dtype if isinstance(each, View) else _kind(each) for each in given])
-    if (dtype := known.results.get((engine.info.uuid, engine.info.backend, types))) is None:
-        dtype = await _result(engine, known, given, kinds)
-        known.results[engine.info.uuid, engine.info.backend, types] = dtype
-    target = direct or await empty(engine, shape, dtype if out is None else out.dtype)
-    if 0 not in shape:
-        layout = views[0]._shape, None if direct is None else views[-1]._strides
-        launch(mapper, laid_out(target, layout, False), arguments)
-    return target if out is None else await delivered(target, out)
+    function = fn if type(fn) is FunctionType else _calling(fn, len(given))
+    # Asked again after the wait, since another task may have changed the function's constants.
+    key = (engine.info.uuid, engine.info.backend, *types)
+    while (dtype := (known := _known_as(function)).results.get(key)) is None:
+        known.results[key] = await _result(engine, known, given)
+    if out is not None:
+        if _is_safe(target := held("`out` of elementwise", out, engine), given) and target is out:
+            checked_out(_NAME, out, engine, _shape_of([each[0] for each in layouts if each]))
+            engine.check()
+            planned(_NAME, _into_last, (*layouts, layout_of(target)), known).play([*given, target])
+            return target
+        dtype = target._dtype
+    return await carried_out(
+        planned(_NAME, _into_new, tuple(layouts), known, dtype), engine, given, out
+    )
 
 
-def _shape_of(buffers: Sequence[Buffer]) -> Sizes:
-    shapes = {each._shape for each in buffers}
-    if len(shapes) == 1:
-        return shapes.pop()
+def _into_new(plan: Plan, *given: Any) -> None:
+    *operands, known, dtype = given
+    shape = _shape_of([each.shape for each in operands if isinstance(each, Array)])
+    _into_last(plan, *operands, plan.output(shape, dtype), known)
+
+
+def _into_last(plan: Plan, *given: Any) -> None:
+    *operands, target, known = given
+    kinds = known.kinds([isinstance(each, Array) for each in operands])
+    apply(plan, partial(known.kernel, kinds), target._replace(readonly=False), *operands)
+
+
+def _shape_of(shapes: Sequence[Sizes]) -> Sizes:
     try:
-        shape = np.broadcast_shapes(*shapes)
+        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
-        listed = " and ".join(str(each._shape) for each in buffers)
+        listed = " and ".join(map(str, shapes))
         raise ArgumentError(f"elementwise: the shapes {listed} don't broadcast together") from None
-    check_size(_NAME, shape)
-    return shape
 
 
-def _direct(out: Operand, engine: Engine, shape: Sizes, inputs: Sequence[Buffer]) -> Buffer | None:
-    """`out`, unless writing an element of it could change another that is still to be read."""
+def _is_safe(out: Buffer, operands: Sequence[Any]) -> bool:
+    """Whether writing an element of it can't change another that is still to be read."""
 
     def place(view: Buffer) -> object:
         return view._start, view._end, view._shape, view._strides
 
-    buffer = checked_out(_NAME, out, engine, shape)
-    is_safe = all(not overlap(buffer, each) or place(each) == place(buffer) for each in inputs)
-    return buffer if buffer is out and is_safe else None
-
-
-def _kind(value: Any) -> type:
-    return type(value.value if type(value) is Slot else value)
+    buffers = (each for each in operands if isinstance(each, Buffer))
+    return all(not overlap(out, each) or place(each) == place(out) for each in buffers)
 
 
 def _known_as(fn: FunctionType) -> _Known:
+    code = fn.__code__
+    is_bare = code.co_name == "<lambda>" and not (code.co_names or code.co_freevars)
+    if is_bare and not (fn.__defaults__ or fn.__kwdefaults__) and (known := _known.get(((code,),))):
+        return known
     capture = Capture(fn)
     if (known := _known.get(key := capture.key())) is None:
-        code, annotations = fn.__code__, annotated_types(fn)
-        names = code.co_varnames[: code.co_argcount]
         capture.find_sources()
-        known = _known[key] = _Known(capture, [annotations.get(name, "") for name in names])
+        annotations, names = annotated_types(fn), code.co_varnames[: code.co_argcount]
+        known = _known[key] = _Known(fn, capture, [annotations.get(name, "") for name in names])
         if len(_known) > _KEPT:
             _known.pop(next(iter(list(_known))), None)
         if sum(other[0][0] == code for other in list(_known)) == _MANY_VERSIONS:
@@ -123,26 +139,14 @@ def _known_as(fn: FunctionType) -> _Known:
                 function=f"{code.co_filename}:{code.co_firstlineno}",
                 cure="pass what changes as an operand: elementwise(lambda x, k: x * k, x, k)",
             )
+    known.latest = fn
     return known
 
 
-def _mapper(
-    known: _Known, fn: FunctionType, given: Sequence[Any], ndim: int
-) -> tuple[PythonKernel, Kinds]:
-    pairs = zip(given, (*known.annotations, *[""] * len(given)), strict=False)
-    kinds = tuple([None if isinstance(each, View) else annotation for each, annotation in pairs])
-    if (mapper := known.kernels.get((kinds, ndim))) is None:
-        mapper = known.kernels[kinds, ndim] = mapping(_NAME, fn, kinds, ndim)
-    return mapper, kinds
-
-
-async def _result(
-    engine: Engine, known: _Known, given: Sequence[Any], kinds: Kinds
-) -> np.dtype[Any]:
+async def _result(engine: Engine, known: _Known, given: Sequence[Any]) -> np.dtype[Any]:
     names = [f"operand {at + 1}" for at in range(len(given))]
-    forms = [
-        form_of(_NAME, *each) for each in zip(names, given, (k or None for k in kinds), strict=True)
-    ]
+    kinds = known.kinds([isinstance(each, View) for each in given])
+    forms = [form_of(_NAME, n, a, k or None) for n, a, k in zip(names, given, kinds, strict=True)]
     check_features(engine, _NAME, names, forms)
     numbers = [Form(each.type) for each in forms]
     return np.dtype(await result_type(engine, known.capture.describe(), numbers))
@@ -156,4 +160,6 @@ def _calling(fn: Any, count: int) -> Any:
             "write one such as `lambda a, b: math.sqrt(a + b)`"
         )
     name, names = fn.__name__, ", ".join(f"x{at}" for at in range(count))
-    return defined("function", f"def function({names}):\n    return {name}({names})\n", **{name: fn})
+    return defined(
+        "function", f"def function({names}):\n    return {name}({names})\n", **{name: fn}
+    )

@@ -1,6 +1,5 @@
 """Counts in bins of equal width."""
 
-import builtins
 import math
 import operator
 from functools import cache
@@ -9,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.allocating import empty
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
 from aiogpu._errors import ArgumentError
-from aiogpu.ops._copying import copy, delivered, rows_of
+from aiogpu.ops._copying import copy, rows_of
 from aiogpu.ops._lanes import BATCH
 from aiogpu.ops._layouts import GROUP, ceil_div
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._plans import Array, Plan
+from aiogpu.ops._running import Operand, perform
 
 _MOST_SHARED_BINS = 2048
 _MOST_BATCHES = 16
@@ -27,22 +26,22 @@ async def histogram(
     x: Operand, bins: int, range: tuple[float, float], *, out: Operand | None = None
 ) -> Buffer:
     """The int64 counts of all elements. The last bin takes in its right edge, as NumPy's does."""
-    source = await operand("histogram", x)
-    bins, low, high = _checked(bins, range)
-    target = await target_for("histogram", out, (bins,), np.dtype("i8"), source)
-    if not source.size:
-        target.fill(0)
-        return await delivered(target, out)
-    engine, dtype = source._engine, source._dtype if source._dtype.kind == "f" else np.dtype("f8")
-    edges, counts = await empty(engine, (bins + 1,), dtype), await empty(engine, (bins,), "u4")
-    _preparing()(bins + 1, edges, counts, low, high)
-    flat = await rows_of(source, tuple(builtins.range(source.ndim)))
-    batches = max(1, min(source.size // (GROUP * BATCH * _ENOUGH_GROUPS), _MOST_BATCHES))
-    size = ceil_div(source.size, GROUP * BATCH * batches) * GROUP
+    return await perform("histogram", _histogram, (x,), out, *_checked(bins, range))
+
+
+def _histogram(plan: Plan, x: Array, bins: int, low: float, high: float) -> None:
+    target = plan.output((bins,), "i8")
+    if not x.size:
+        plan.fill(target, 0)
+        return
+    edges = plan.empty((bins + 1,), x.dtype if x.dtype.kind == "f" else "f8")
+    counts, flat = plan.empty((bins,), "u4"), rows_of(plan, x, tuple(range(x.ndim)))
+    plan.launch(_preparing(), bins + 1, edges, counts, low, high)
+    batches = max(1, min(x.size // (GROUP * BATCH * _ENOUGH_GROUPS), _MOST_BATCHES))
+    size = ceil_div(x.size, GROUP * BATCH * batches) * GROUP
     counting = _counting(bins <= _MOST_SHARED_BINS)
-    counting(size, flat, edges.readonly(), counts, batches, local=GROUP)
-    copy(counts, target)
-    return await delivered(target, out)
+    plan.launch(counting, size, flat, edges.as_input(), counts, batches, local=GROUP)
+    copy(plan, counts, target)
 
 
 def _checked(bins: Any, bounds: Any) -> tuple[int, float, float]:

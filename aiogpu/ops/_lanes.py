@@ -5,14 +5,13 @@ and neighbouring work-items take neighbours in memory: along the row, or else `a
 A long row is cut into parts, with a group for each.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.buffer import Buffer
 from aiogpu.ops._layouts import GROUP, ceil_div
+from aiogpu.ops._plans import Array
 
 BATCH = 8
 _MOST_BATCHES = 8  # more in a row would cost a sum its accuracy
@@ -30,14 +29,12 @@ class Spread(NamedTuple):
     parts: int
 
 
-def spread_over(rows: Buffer, most_batches: int = _MOST_BATCHES) -> Spread:
-    first, second, length = rows._shape
-    strides = rows._strides
-    is_across = strides is not None and second > 1 and strides[1] < strides[2]
+def spread_over(rows: Array, most_batches: int = _MOST_BATCHES) -> Spread:
+    first, second, length = rows.shape
+    is_across = second > 1 and rows.strides[1] < rows.strides[2]
     return spread(first * second, length, second if is_across else 0, most_batches)
 
 
-@lru_cache(4096)
 def spread(rows: int, length: int, neighbours: int, most_batches: int = _MOST_BATCHES) -> Spread:
     """`neighbours` is how many rows lie side by side, or 0 if each one's elements do."""
     width = min(_power_of_two(neighbours), _WIDEST)

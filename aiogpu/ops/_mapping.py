@@ -1,19 +1,17 @@
 """The kernel that applies a function to each element. It is written out for its operands."""
 
 import linecache
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu._arguments.indexing import Sizes
 from aiogpu._building.keys import digest
-from aiogpu.ops._layouts import GROUP, broadcast_strides, ceil_div, laid_out, layout_of, merged
+from aiogpu.ops._layouts import GROUP, broadcast, ceil_div, merged
+from aiogpu.ops._plans import Array, Given, Plan
 
 EACH = 4  # elements for a work-item, whose loads are then all under way at once
 Kinds = tuple[
@@ -76,20 +74,14 @@ def _placing(ndim: int) -> Callable[..., Any]:
     return defined("place_of", _PLACE.format(steps="\n".join(steps), indices=indices))
 
 
-def aligned(shape: Sizes, buffers: Sequence[Buffer]) -> list[Buffer]:
-    """Each broadcast to that shape, and then all with the same few axes. They are read-only."""
-    for each in buffers:
-        if each._shape != shape or each._strides is not None:
-            break
-    else:
-        flat = (math.prod(shape),), None
-        return [laid_out(each, flat) for each in buffers]
-    lengths, *strides = merged(shape, *[broadcast_strides(each, shape) for each in buffers])
-    return [
-        laid_out(each, layout_of(lengths, own, each._dtype.itemsize))
-        for each, own in zip(buffers, strides, strict=True)
-    ]
-
-
-def launch(mapper: PythonKernel, target: Buffer, operands: Sequence[Any]) -> None:
-    mapper(ceil_div(math.prod(target._shape), GROUP * EACH) * GROUP, target, *operands)
+def apply(
+    plan: Plan, mapper: Callable[[int], PythonKernel], target: Array, *operands: Array | Given
+) -> None:
+    """`mapper` gives the kernel for a number of axes. The arrays broadcast to the target."""
+    if target.size:
+        arrays = (broadcast(each, target.shape) for each in operands if isinstance(each, Array))
+        target, *flat = merged(target, *arrays)
+        given = [flat.pop(0) if isinstance(each, Array) else each for each in operands]
+        plan.launch(
+            mapper(target.ndim), ceil_div(target.size, GROUP * EACH) * GROUP, target, *given
+        )

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.allocating import empty
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu._arguments.indexing import Sizes, strides_of
+from aiogpu._arguments.indexing import Sizes
 from aiogpu._errors import ArgumentError
-from aiogpu.ops._copying import contiguous, delivered
+from aiogpu.ops._copying import contiguous
 from aiogpu.ops._lanes import BATCH, add, combined, place, spread, wide_type
-from aiogpu.ops._layouts import GROUP, broadcast_strides, ceil_div, laid_out, layout_of, merged
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._layouts import GROUP, broadcast, ceil_div, merged, padded, permuted
+from aiogpu.ops._plans import Array, Plan
 from aiogpu.ops._reductions import reduce_rows
+from aiogpu.ops._running import Operand, perform
 
 _THIN = 8  # rows or columns, which would leave most of a tile empty
 _FEW_RESULTS, _LONG_SUM = 65536, 2048  # tiles would leave most of the device idle
@@ -27,25 +27,25 @@ _DEPTH = 16  # of the slices that go through shared memory
 
 async def matmul(a: Operand, b: Operand, *, out: Operand | None = None) -> Buffer:
     """As `a @ b`: of the last two axes, while the others broadcast. Either may be a vector."""
-    left = await operand("matmul", a)
-    right = await operand("matmul", b, left._engine)
-    batch, shape = _shapes(left._shape, right._shape)
-    dtype = np.promote_types(left._dtype, right._dtype)
-    target = await target_for("matmul", out, shape, dtype, left, right)
-    if not left._shape[-1]:
-        target.fill(0)
-    elif 0 not in shape:
-        left, right = await _in_four(batch, left, right)
-        lengths = (*left._shape[:3], right._shape[3])
-        await _multiply(left, right, laid_out(target, (lengths, None), False))
-    return target if out is None else await delivered(target, out)
+    return await perform("matmul", _matmul, (a, b), out)
+
+
+def _matmul(plan: Plan, a: Array, b: Array) -> None:
+    batch, shape = _shapes(a.shape, b.shape)
+    target = plan.output(shape, np.promote_types(a.dtype, b.dtype))
+    if not a.shape[-1]:
+        plan.fill(target, 0)
+    elif target.size:
+        pair = padded(a, max(a.ndim, 2)), b if b.ndim > 1 else permuted(padded(b, 2), (1, 0))
+        a, b = _in_four(plan, *(broadcast(each, (*batch, *each.shape[-2:])) for each in pair))
+        _multiply(plan, a, b, target.laid_out((*a.shape[:3], b.shape[3])))
 
 
 def _shapes(a: Sizes, b: Sizes) -> tuple[Sizes, Sizes]:
     """Of the batch, and of the result."""
     try:
         if a and b and a[-1] == b[-2 if len(b) > 1 else 0]:
-            batch = np.broadcast_shapes(a[:-2], b[:-2]) if a[:-2] != b[:-2] else a[:-2]
+            batch = np.broadcast_shapes(a[:-2], b[:-2])
             return batch, (*batch, *a[-2:-1], *b[1:][-1:])
     except ValueError:
         pass
@@ -55,50 +55,33 @@ def _shapes(a: Sizes, b: Sizes) -> tuple[Sizes, Sizes]:
     )
 
 
-async def _in_four(batch: Sizes, a: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
+def _in_four(plan: Plan, a: Array, b: Array) -> list[Array]:
     """Each with the same two axes for the batch."""
-    if not batch and a._strides is b._strides is None:
-        depth = a._shape[-1]
-        shapes = (1, 1, a.size // depth, depth), (1, 1, depth, b.size // depth)
-        return laid_out(a, (shapes[0], None)), laid_out(b, (shapes[1], None))
-    pair = [a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]]
-    for at, each in enumerate(pair):
-        shape = (*batch, *each._shape[-2:])
-        pair[at] = laid_out(each, (shape, broadcast_strides(each, shape)))
-    lengths, *strides = merged(batch, *(strides_of(each)[:-2] for each in pair))
-    if len(lengths) > 2:
-        return await _in_four(batch, await contiguous(pair[0]), await contiguous(pair[1]))
-    first, second = (
-        laid_out(
-            each,
-            layout_of(
-                (1, *lengths, *each._shape[-2:])[-4:],
-                (0, *own, *strides_of(each)[-2:])[-4:],
-                each._dtype.itemsize,
-            ),
-        )
-        for each, own in zip(pair, strides, strict=True)
-    )
-    return first, second
+    batches = merged(*(permuted(each, range(a.ndim - 2)) for each in (a, b)))
+    if batches[0].ndim > 2:
+        return _in_four(plan, contiguous(plan, a), contiguous(plan, b))
+    return [
+        padded(each.laid_out(own.shape + each.shape[-2:], own.strides + each.strides[-2:]), 4)
+        for each, own in zip((a, b), batches, strict=True)
+    ]
 
 
-async def _multiply(a: Buffer, b: Buffer, out: Buffer) -> None:
-    (first, second, height, depth), width = a._shape, b._shape[3]
-    wide, results = wide_type(out._dtype), out.size
+def _multiply(plan: Plan, a: Array, b: Array, out: Array) -> None:
+    (first, second, height, depth), width = a.shape, b.shape[3]
+    wide, results = wide_type(out.dtype), out.size
     if min(height, width) > _THIN and (depth <= _LONG_SUM or results > _FEW_RESULTS):
         fills = min(height, width) > 64 and results >= _ENOUGH_TILES * 128 * 128
         each = 8 if fills and wide.itemsize == 4 else 4
         down, across = ceil_div(height, each * _SIDE), ceil_div(width, each * _SIDE)
         size = first * second * down * across * GROUP
-        _by_tiles(wide, each)(size, a, b, out, down, across, local=GROUP)
+        plan.launch(_by_tiles(wide, each), size, a, b, out, down, across, local=GROUP)
         return
     sums = spread(results, depth, width if width > 1 else 0)
     shape = (1, results, sums.parts)
-    partial = await empty(a._engine, shape, wide) if sums.parts > 1 else None
-    target = partial or laid_out(out, (shape, None), False)
-    _by_sums(wide)(sums.size, a, b, target, *sums[1:], local=GROUP)
-    if partial is not None:
-        await reduce_rows("sum", partial.readonly(), out)
+    target = plan.empty(shape, wide) if sums.parts > 1 else out.laid_out(shape)
+    plan.launch(_by_sums(wide), sums.size, a, b, target, *sums[1:], local=GROUP)
+    if sums.parts > 1:
+        reduce_rows(plan, "sum", target.as_input(), out)
 
 
 def _fused(a: Any, b: Any, total: Any) -> Any:

@@ -12,36 +12,26 @@ from aiogpu._api.allocating import from_host
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
 from aiogpu._arguments import hosts
-from aiogpu._arguments.array_checks import type_name
 from aiogpu._errors import ArgumentError, BadIndexError
-from aiogpu.ops._copying import as_bits, copy, delivered, rows_of
-from aiogpu.ops._layouts import axes_of, axis_of, laid_out, permuted
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._copying import copy, rows_of
+from aiogpu.ops._layouts import axes_of, axis_of, permuted
+from aiogpu.ops._plans import Array, Plan
+from aiogpu.ops._running import Operand, held, perform
 
 _MODES = ("raise", "wrap", "clip")
 
 
 async def astype(x: Operand, dtype: DTypeLike, *, out: Operand | None = None) -> Buffer:
     """A contiguous copy with that dtype."""
-    source, wanted = await operand("astype", x), hosts.check_dtype(dtype)
-    type_name(wanted, "astype")
-    target = await target_for("astype", out, source._shape, wanted, source)
-    copy(source, target)
-    return await delivered(target, out)
+    return await perform("astype", _astype, (x,), out, hosts.check_layout(1, dtype)[1])
 
 
 async def transpose(
     x: Operand, axes: tuple[int, ...] | list[int] | None = None, *, out: Operand | None = None
 ) -> Buffer:
     """A contiguous copy with the axes in that order, or else reversed."""
-    source = await operand("transpose", x)
-    order = axes_of("transpose", axes, source.ndim)[:: -1 if axes is None else 1]
-    if len(order) != source.ndim:
-        raise ArgumentError(f"transpose: `axes` must name all {source.ndim} axes, not {axes}")
-    shape = tuple([source._shape[axis] for axis in order])
-    target = await target_for("transpose", out, shape, source._dtype, source)
-    copy(permuted(source, order), target)
-    return await delivered(target, out)
+    order = tuple(axes) if isinstance(axes, list) else axes
+    return await perform("transpose", _transpose, (x,), out, order)
 
 
 async def take(
@@ -57,28 +47,41 @@ async def take(
     Negative indices count from the end. One that is out of range fails the result with an
     `IndexError` as its cause, unless `mode` says to "wrap" or "clip" it.
     """
-    source = await operand("take", x)
+    if not isinstance(indices, Operand):
+        engine, host = held("take", x, None)._engine, hosts.as_array(indices)
+        indices = await from_host(engine, host if host.size else host.astype("i4"))
+    return await perform("take", _take, (x, indices), out, axis, mode)
+
+
+def _astype(plan: Plan, x: Array, dtype: np.dtype[Any]) -> None:
+    copy(plan, x, plan.output(x.shape, dtype))
+
+
+def _transpose(plan: Plan, x: Array, axes: Any) -> None:
+    order = axes_of("transpose", axes, x.ndim)[:: -1 if axes is None else 1]
+    if len(order) != x.ndim:
+        raise ArgumentError(f"transpose: `axes` must name all {x.ndim} axes, not {axes}")
+    turned = permuted(x, order)
+    copy(plan, turned, plan.output(turned.shape, x.dtype))
+
+
+def _take(plan: Plan, x: Array, indices: Array, axis: Any, mode: str) -> None:
     if mode not in _MODES:
         raise ArgumentError(f"take: `mode` is one of {_MODES}, not {mode!r}")
-    if not isinstance(indices, Operand):
-        host = hosts.as_array(indices)
-        indices = await from_host(source._engine, host if host.size else host.astype("i4"))
-    chosen = await operand("take", indices, source._engine)
-    if chosen._dtype.kind not in "iu":
-        raise ArgumentError(f"take: the indices must be integers, not {chosen._dtype}")
-    axes = tuple(range(source.ndim)) if axis is None else (axis_of("take", axis, source.ndim),)
-    before, after = (source._shape[: axes[0]], source._shape[axes[-1] + 1 :]) if axes else ((), ())
-    shape = (*before, *chosen._shape, *after)
-    if not source.size and 0 not in shape:
+    if indices.dtype.kind not in "iu":
+        raise ArgumentError(f"take: the indices must be integers, not {indices.dtype}")
+    axes = tuple(range(x.ndim)) if axis is None else (axis_of("take", axis, x.ndim),)
+    before, after = (x.shape[: axes[0]], x.shape[axes[-1] + 1 :]) if axes else ((), ())
+    target = plan.output((*before, *indices.shape, *after), x.dtype).as_bits()
+    if not target.size:
+        return
+    if not x.size:
         raise BadIndexError("take: nothing can be taken along an empty axis")
-    target = await target_for("take", out, shape, source._dtype, source, chosen)
-    if target.size:
-        rows = permuted(await rows_of(as_bits(source), axes), (2, 0, 1))
-        flat = await rows_of(chosen, tuple(range(chosen.ndim)))
-        flat = flat.view("i8") if flat._dtype == "u8" else flat
-        layout = (math.prod(before), chosen.size, math.prod(after)), None
-        _taking(mode)(target.size, rows, flat, laid_out(as_bits(target), layout, False))
-    return await delivered(target, out)
+    items = permuted(rows_of(plan, x.as_bits(), axes), (2, 0, 1))
+    flat = rows_of(plan, indices, tuple(range(indices.ndim)))
+    flat = flat._replace(dtype=np.dtype("i8")) if flat.dtype == "u8" else flat
+    target = target.laid_out((math.prod(before), indices.size, math.prod(after)))
+    plan.launch(_taking(mode), target.size, items, flat, target)
 
 
 @cache

@@ -3,110 +3,93 @@
 import builtins
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.allocating import empty
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu._arguments.indexing import Sizes
 from aiogpu._errors import ArgumentError
-from aiogpu.ops._copying import delivered, rows_of
+from aiogpu.ops._copying import rows_of
 from aiogpu.ops._lanes import BATCH, add, combined, place, split, spread_over, total_type, wide_type
-from aiogpu.ops._layouts import GROUP, axes_of, axis_of, count_of, laid_out
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._layouts import GROUP, axes_of, axis_of
+from aiogpu.ops._plans import Array, Plan
+from aiogpu.ops._running import Operand, perform
 
 Axis = int | tuple[int, ...] | None
-_INDEX, _PLACE = np.dtype("i8"), np.dtype("i4")
 
 
 async def sum(
     x: Operand, axis: Axis = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """Added pairwise. Integers give 64 bits."""
-    return await _reduce("sum", x, axis, out, keepdims)
+    return await perform("sum", _reduce, (x,), out, axis, keepdims)
 
 
 async def mean(
     x: Operand, axis: Axis = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """Integers give float64, and no elements give NaN."""
-    return await _reduce("mean", x, axis, out, keepdims)
+    return await perform("mean", _reduce, (x,), out, axis, keepdims)
 
 
 async def min(
     x: Operand, axis: Axis = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """NaN if there is one."""
-    return await _reduce("min", x, axis, out, keepdims)
+    return await perform("min", _reduce, (x,), out, axis, keepdims)
 
 
 async def max(
     x: Operand, axis: Axis = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """NaN if there is one."""
-    return await _reduce("max", x, axis, out, keepdims)
+    return await perform("max", _reduce, (x,), out, axis, keepdims)
 
 
 async def argmin(
     x: Operand, axis: int | None = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """The index of the first NaN, or else of the first of the least, as an int64."""
-    return await _reduce("argmin", x, axis, out, keepdims)
+    return await perform("argmin", _reduce, (x,), out, axis, keepdims)
 
 
 async def argmax(
     x: Operand, axis: int | None = None, *, out: Operand | None = None, keepdims: bool = False
 ) -> Buffer:
     """The index of the first NaN, or else of the first of the greatest, as an int64."""
-    return await _reduce("argmax", x, axis, out, keepdims)
+    return await perform("argmax", _reduce, (x,), out, axis, keepdims)
 
 
-async def _reduce(name: str, x: Operand, axis: Axis, out: Operand | None, keepdims: bool) -> Buffer:
-    source, finds = await operand(name, x), name.startswith("arg")
+def _reduce(plan: Plan, x: Array, axis: Any, keepdims: bool) -> None:
+    name, finds = plan.name, plan.name.startswith("arg")
     if finds and axis is not None:
-        axis_of(name, axis, source.ndim)
-    axes = tuple(sorted(axes_of(name, axis, len(source._shape))))
-    shape, count, dtype = _result(name, source._shape, source._dtype, axes, bool(keepdims))
-    target = await target_for(name, out, shape, dtype, source)
-    if not count:
-        target.fill(math.nan if name == "mean" else 0)
-    elif 0 not in shape:
-        rows = await rows_of(source, axes)
-        await (_find(name, rows, target) if finds else reduce_rows(name, rows, target))
-    return target if out is None else await delivered(target, out)
+        axis_of(name, axis, x.ndim)
+    axes = tuple(sorted(axes_of(name, axis, x.ndim)))
+    is_empty = any(not x.shape[each] for each in axes)
+    if is_empty and name not in ("sum", "mean"):
+        raise ArgumentError(f"{name}: a buffer of shape {x.shape} has no elements along {axes}")
+    kept = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes]
+    dtypes = {"sum": total_type(x.dtype), "mean": x.dtype if x.dtype.kind == "f" else "f8"}
+    target = plan.output(tuple(kept), "i8" if finds else dtypes.get(name, x.dtype))
+    if is_empty:
+        plan.fill(target, math.nan if name == "mean" else 0)
+    elif target.size:
+        (_find if finds else reduce_rows)(plan, name, rows_of(plan, x, axes), target)
 
 
-@lru_cache(4096)
-def _result(
-    name: str, shape: Sizes, dtype: np.dtype[Any], axes: Sizes, keepdims: bool
-) -> tuple[Sizes, int, np.dtype[Any]]:
-    count = count_of(shape, axes)
-    if not count and name not in ("sum", "mean"):
-        raise ArgumentError(f"{name}: a buffer of shape {shape} has no elements along {axes}")
-    kept = [1 if at in axes else n for at, n in enumerate(shape) if keepdims or at not in axes]
-    if name == "mean" and dtype.kind != "f":
-        dtype = np.dtype("f8")
-    return (
-        tuple(kept),
-        count,
-        {"sum": total_type(dtype), "argmin": _INDEX, "argmax": _INDEX}.get(name, dtype),
-    )
-
-
-async def reduce_rows(name: str, rows: Buffer, target: Buffer) -> None:
-    """Into a contiguous buffer with an element for each row."""
-    wide, count = wide_type(target._dtype), rows._shape[2]
+def reduce_rows(plan: Plan, name: str, rows: Array, target: Array) -> None:
+    """Into a contiguous array with an element for each row."""
+    wide, count = wide_type(target.dtype), rows.shape[2]
     reducing = reducer(name, wide)
     while (spread := spread_over(rows)).parts > 1:
-        partial = await empty(rows._engine, (*rows._shape[:2], spread.parts), wide)
-        reducing(spread.size, rows, partial, 1, *spread[1:], local=GROUP)
-        rows = partial.readonly()
-    results = laid_out(target, ((*rows._shape[:2], 1), None), False)
-    reducing(spread.size, rows, results, count, *spread[1:], local=GROUP)
+        partial = plan.empty((*rows.shape[:2], spread.parts), wide)
+        plan.launch(reducing, spread.size, rows, partial, 1, *spread[1:], local=GROUP)
+        rows = partial.as_input()
+    results = target.laid_out((*rows.shape[:2], 1))
+    plan.launch(reducing, spread.size, rows, results, count, *spread[1:], local=GROUP)
 
 
 @cache
@@ -141,19 +124,16 @@ def reducer(name: str, dtype: np.dtype[Any]) -> PythonKernel:
     return kernel(reduce)
 
 
-async def _find(name: str, rows: Buffer, target: Buffer) -> None:
-    places = None
-    while True:
-        spread = spread_over(rows)
-        shape = (*rows._shape[:2], spread.parts)
-        finding = _finder(name, places is not None, spread.parts == 1)
-        if spread.parts == 1:
-            found = laid_out(target, (shape, None), False)
-            finding(spread.size, rows, places or rows, found, found, *spread[1:], local=GROUP)
-            return
-        best, found = [await empty(rows._engine, shape, each) for each in (rows._dtype, _PLACE)]
-        finding(spread.size, rows, places or rows, best, found, *spread[1:], local=GROUP)
-        rows, places = best.readonly(), found.readonly()
+def _find(plan: Plan, name: str, rows: Array, target: Array, places: Array | None = None) -> None:
+    """`places` has the index of each of the rows' elements, once those are the best of parts."""
+    spread = spread_over(rows)
+    shape, is_last = (*rows.shape[:2], spread.parts), spread.parts == 1
+    found = target.laid_out(shape) if is_last else plan.empty(shape, "i4")
+    best = found if is_last else plan.empty(shape, rows.dtype)
+    finding = _finder(name, places is not None, is_last)
+    plan.launch(finding, spread.size, rows, places or rows, best, found, *spread[1:], local=GROUP)
+    if not is_last:
+        _find(plan, name, best.as_input(), target, found.as_input())
 
 
 @cache

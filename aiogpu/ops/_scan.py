@@ -6,40 +6,37 @@ from typing import Any
 import numpy as np
 
 from aiogpu import lang
-from aiogpu._api.allocating import empty
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu.ops._copying import delivered, rows_in, rows_of
+from aiogpu.ops._copying import rows_of
 from aiogpu.ops._lanes import BATCH, place, split, spread_over, total_type, wide_type
-from aiogpu.ops._layouts import GROUP, axis_of
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._layouts import GROUP, along
+from aiogpu.ops._plans import Array, Plan
 from aiogpu.ops._reductions import reducer
+from aiogpu.ops._running import Operand, perform
 
 
 async def cumsum(x: Operand, axis: int | None = None, *, out: Operand | None = None) -> Buffer:
     """Along an axis, or of all elements in C order. Integers give 64 bits."""
-    source = await operand("cumsum", x)
-    if axis is None or not source._shape:
-        axis_of("cumsum", axis or 0, 1)
-        shape, axes, along = (source.size,), tuple(range(source.ndim)), 0
-    else:
-        along = axis_of("cumsum", axis, source.ndim)
-        shape, axes = source._shape, (along,)  # type: ignore[assignment]
-    target = await target_for("cumsum", out, shape, total_type(source._dtype), source)
-    if 0 not in shape:
-        await _scan(await rows_of(source, axes), rows_in(target, (along,)))
-    return await delivered(target, out)
+    return await perform("cumsum", _cumsum, (x,), out, axis)
 
 
-async def _scan(rows: Buffer, target: Buffer) -> None:
-    wide, spread, starts = wide_type(target._dtype), spread_over(rows), rows
+def _cumsum(plan: Plan, x: Array, axis: Any) -> None:
+    x = x if x.ndim else x.laid_out((1,))
+    axes, shape, result_axis = along("cumsum", x, axis)
+    target = plan.output(shape, total_type(x.dtype))
+    if target.size:
+        _scan(plan, rows_of(plan, x, axes), rows_of(plan, target, (result_axis,)))
+
+
+def _scan(plan: Plan, rows: Array, target: Array) -> None:
+    wide, spread, starts = wide_type(target.dtype), spread_over(rows), rows
     if spread.parts > 1:
-        shape = (*rows._shape[:2], spread.parts)
-        totals, starts = [await empty(rows._engine, shape, wide) for _ in range(2)]
-        reducer("sum", wide)(spread.size, rows, totals, 1, *spread[1:], local=GROUP)
-        await _scan(totals.readonly(), starts)
+        totals, starts = (plan.empty((*rows.shape[:2], spread.parts), wide) for _ in range(2))
+        plan.launch(reducer("sum", wide), spread.size, rows, totals, 1, *spread[1:], local=GROUP)
+        _scan(plan, totals.as_input(), starts)
     scanning = _scanner(wide, spread.parts > 1)
-    scanning(spread.size, rows, starts.readonly(), target, *spread[1:], local=GROUP)
+    plan.launch(scanning, spread.size, rows, starts.as_input(), target, *spread[1:], local=GROUP)
 
 
 def _padded(at: int) -> int:

@@ -1,7 +1,7 @@
-"""Softmax: in one kernel where a group can take a whole row, and else out of other operations."""
+"""Softmax: in one kernel where a group can take a whole row, and else in four steps."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,45 +9,48 @@ import numpy as np
 from aiogpu import lang
 from aiogpu._api.buffer import Buffer
 from aiogpu._api.python_kernel import PythonKernel, kernel
-from aiogpu.ops import _reductions
-from aiogpu.ops._copying import delivered, rows_in, rows_of
-from aiogpu.ops._elementwise import elementwise
+from aiogpu.ops._copying import rows_of
 from aiogpu.ops._lanes import BATCH, add, combined, place, split, spread_over, wide_type
-from aiogpu.ops._layouts import GROUP, axes_of
-from aiogpu.ops._operands import Operand, operand, target_for
+from aiogpu.ops._layouts import GROUP, as_rows, axes_of
+from aiogpu.ops._mapping import apply, mapping
+from aiogpu.ops._plans import Array, Plan
+from aiogpu.ops._reductions import Axis, reduce_rows
+from aiogpu.ops._running import Operand, perform
 
 _MOST_BATCHES = 32
 
 
-async def softmax(x: Operand, axis: _reductions.Axis = -1, *, out: Operand | None = None) -> Buffer:
+async def softmax(x: Operand, axis: Axis = -1, *, out: Operand | None = None) -> Buffer:
     """`exp(x)` over its sum along the last axis, or those given. Integers give float64."""
-    source = await operand("softmax", x)
-    axes = tuple(sorted(axes_of("softmax", axis, source.ndim)))
-    dtype = source._dtype if source._dtype.kind == "f" else np.dtype("f8")
-    target = await target_for("softmax", out, source._shape, dtype, source)
+    return await perform("softmax", _softmax, (x,), out, axis)
+
+
+def _softmax(plan: Plan, x: Array, axis: Any) -> None:
+    axes = tuple(sorted(axes_of("softmax", axis, x.ndim)))
+    target = plan.output(x.shape, x.dtype if x.dtype.kind == "f" else "f8")
     if not target.size:
-        return await delivered(target, out)
-    wide = wide_type(dtype)
-    if axes and axes[-1] - axes[0] == len(axes) - 1:
-        rows = await rows_of(source, axes)
-        if (spread := spread_over(rows, _MOST_BATCHES)).parts == 1:
-            _by_rows(wide)(spread.size, rows, rows_in(target, axes), *spread[1:], local=GROUP)
-            return await delivered(target, out)
-    most = await _reductions.max(source, axes, keepdims=True)
-    powers = await elementwise(_power_in(wide), source, most)
-    total = await _reductions.sum(powers, axes, keepdims=True)
-    await elementwise(_share, powers, total, out=target)
-    return await delivered(target, out)
+        return
+    wide, rows = wide_type(target.dtype), rows_of(plan, x, axes)
+    spread = spread_over(rows, _MOST_BATCHES)
+    if spread.parts == 1 and (results := as_rows(target, axes)):
+        plan.launch(_by_rows(wide), spread.size, rows, results, *spread[1:], local=GROUP)
+        return
+    kept = tuple([1 if at in axes else length for at, length in enumerate(x.shape)])
+    most, total = plan.empty(kept, wide), plan.empty(kept, wide)
+    powers = target if target.dtype == wide else plan.empty(x.shape, wide)
+    reduce_rows(plan, "max", rows, most)
+    apply(plan, partial(_of_two, _power), powers, x, most.as_input())
+    reduce_rows(plan, "sum", rows_of(plan, powers.as_input(), axes), total)
+    apply(plan, partial(_of_two, _share), target, powers.as_input(), total.as_input())
 
 
 @cache
-def _power_in(dtype: np.dtype[Any]) -> Any:
-    wide = dtype.type
+def _of_two(function: Any, ndim: int) -> PythonKernel:
+    return mapping("softmax", function, (None, None), ndim)
 
-    def power(x: Any, most: Any) -> Any:
-        return math.exp(wide(x) - wide(most))
 
-    return power
+def _power(x: Any, most: Any) -> Any:
+    return math.exp(x - most)
 
 
 def _share(power: Any, total: Any) -> Any:

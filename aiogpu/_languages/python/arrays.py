@@ -10,6 +10,7 @@ from aiogpu._languages.python.definitions import DType, RefusalError, Value, tit
 from aiogpu._languages.python.frame import Frame, constant_integer, number
 from aiogpu._languages.python.tree import (
     Array,
+    Assign,
     Atomic,
     Constant,
     Convert,
@@ -55,7 +56,10 @@ def element(frame: Frame, array: Array, index: Value) -> Element:
                 "it with `np.int32`"
             )
         if frame.unit.faults is not None and not frame.definition.is_ours:
-            at = frame.once(cast(frame, at, dtypes.widened(at.type)), "at")
+            # In a variable, as GLSL refuses a constant that is out of range.
+            kept = Variable("at", dtypes.widened(at.type))
+            frame.block.append(Assign(kept, cast(frame, at, kept.type)))
+            at = read(kept)
             is_inside = _checked(frame, array, axis, at, is_inside)
         elif isinstance(at, Constant) and not frame.definition.is_ours:
             _check_constant(array, axis, int(at.value))

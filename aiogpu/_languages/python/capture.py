@@ -48,6 +48,7 @@ class Capture:
 
     def look(self) -> None:
         """Adds the names that have been bound since. The others keep their meaning."""
+        self.is_whole = True
         for index, function in enumerate(self._functions):  # which grows meanwhile
             if index == len(self._scopes):
                 self._scopes.append({})
@@ -55,6 +56,8 @@ class Capture:
             for name, value in _bindings(function):
                 if name not in scope:
                     scope[name] = self._meaning(value, attributes, _DEEPEST)
+            code = function.__code__
+            self.is_whole &= all(map(scope.__contains__, _global_names(code) + code.co_freevars))
 
     def key(self) -> tuple[object, ...]:
         """Equal for functions that compute the same."""
@@ -71,7 +74,7 @@ class Capture:
             raise BuildError(no_source(self._functions[0].__name__))
 
     def describe(self) -> list[dict[str, Any]]:
-        self.find_sources()
+        """After `find_sources`."""
         return [
             {
                 "name": function.__code__.co_name,

@@ -112,9 +112,13 @@ class Definition:
             return False
         if not self.is_ours and any(isinstance(each, ast.Assert) for each in ast.walk(node)):
             return True  # which pytest rewrites, and which is about to be refused
-        outer = ast.parse(f"def outer({', '.join(self._fields['free'])}): pass")
+        free = self._fields["free"]
+        own = (
+            f"global {self.name}" if self.name.isidentifier() and self.name not in free else "pass"
+        )
+        outer = ast.parse(f"def outer({', '.join(free)}): {own}")
         statement = ast.Expr(node) if isinstance(node, ast.Lambda) else node
-        outer.body[0].body = [ast.copy_location(statement, node)]  # type: ignore[attr-defined]
+        outer.body[0].body.append(ast.copy_location(statement, node))  # type: ignore[attr-defined]
         codes = _codes(compile(outer, "", "exec", dont_inherit=True))
         return any(fingerprint(code) == self._fields["fingerprint"] for code in codes)
 

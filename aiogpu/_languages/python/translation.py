@@ -109,7 +109,8 @@ def _worded(definition: Definition) -> Iterator[None]:
 @cache
 def _from_library(name: str) -> Definition:
     module = next(each for each in (integers, floats, memory, elementary) if name in vars(each))
-    captured = Capture(getattr(module, name)).describe()
+    (capture := Capture(getattr(module, name))).find_sources()
+    captured = capture.describe()
     return Definition(captured[0], lambda index: _from_library(captured[index]["name"]), True)
 
 

@@ -41,15 +41,19 @@ class Variables(Expressions):
         raise RefusalError(f"{name!r} is read before anything is assigned to it")
 
     def bind(self, name: str, value: Value, is_parameter: bool = False) -> None:
-        if self.stores[name] == 1 and (is_parameter or _is_known(value)):
+        if name in self.fixed and self.stores[name] > 1:
+            raise RefusalError(
+                f"{name!r} is {title(self.fixed[name])}, and only numbers can be assigned more "
+                "than once; use another name, or assign to an element"
+            )
+        is_thing = not _is_numbers(value) and name not in self.assigned
+        is_only = self.stores[name] == 1
+        if (is_thing or is_only) and (is_parameter or _is_known(value)):
             if isinstance(value, Array) and value.name == value.space:
                 value.name = name
             self.fixed[name] = value if is_parameter else _map(value, _named)
         elif not _is_numbers(value):
-            raise RefusalError(
-                f"{name!r} is assigned more than once, which only a number can be, and here it is "
-                f"{title(value)}; use another name"
-            )
+            raise RefusalError(f"{name!r} is a variable for numbers, and this is {title(value)}")
         else:
             self.assign(self.place_for(name, value), value)
 

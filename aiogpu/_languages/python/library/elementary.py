@@ -89,7 +89,7 @@ def split_log(x: Number) -> tuple[Number, Number]:
     is_tiny = x < 2.0**-100
     bits = raw.bits(x * 2.0**64 if is_tiny else x)
     n = np.int32(bits >> places) - bias - (64 if is_tiny else 0)
-    near = raw.from_bits(bits & 2**places - 1 | bits.dtype.type(bias) << places)
+    near = raw.from_bits(bits - ((bits >> places) - bias << places))
     if near > math.sqrt(2):
         near, n = near * 0.5, n + 1
     ratio = (near - 1) / (near + 1)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.tree import Array, Atomic, Expression, Function, Operation, Variable
+from aiogpu._languages.python.tree import (
+    Array,
+    Atomic,
+    Constant,
+    Expression,
+    Function,
+    Operation,
+    Variable,
+)
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text, Writer, indented
 
 _PUSH_BYTES = 128  # that every device has
@@ -51,10 +59,14 @@ class GlslWriter(Writer):
         for array in self.usage.arrays("shared"):
             yield f"shared {self.types[self._held_as(array)]} {self.sized(array)};"
         yield from self._private(in_helpers=True)
-        for type_ in sorted({*map(dtypes.in_register, self.usage.types & {*dtypes.FLOATS})}):
-            name = f"exact{dtypes.bits(type_)}"
-            yield f"precise {self.types[type_]} last_{name};  // nothing in it is fused"
-            yield f"#define {name}(value) (last_{name} = (value))"
+        for width in (32, 64):
+            if f"float{width}" in map(dtypes.in_register, self.usage.types & {*dtypes.FLOATS}):
+                yield f"#define exact{width}(value) (last{width} = (value))  // so nothing is fused"
+
+    def scratch(self, body: str) -> Lines:
+        for width in (32, 64):  # in each function, as glslang miscompiles a global one
+            if f"exact{width}(" in body:
+                yield f"precise {self.types[f'float{width}']} last{width};"
 
     def entry(self) -> Lines:
         yield "void main() {"
@@ -112,7 +124,14 @@ class GlslWriter(Writer):
 
     def _within(self, node: Expression) -> Text:
         if isinstance(node, Operation) and _is_arithmetic(node):
-            return self.join(node.operator, [self._within(each) for each in node.operands])
+            operands = [self._within(each) for each in node.operands]
+            for at, each in enumerate(node.operands if node.operator in "*/" else ()):
+                # With a zero that it can see, lavapipe gives 0 where NaN or infinity is right.
+                if isinstance(each, Constant) and repr(float(each.value)) == "0.0":
+                    operands[at] = self.cast(
+                        dtypes.in_register(each.type), ("gl_NumWorkGroups.x == 0", 0)
+                    )
+            return self.join(node.operator, operands)
         return self.text(node)
 
     def _held_as(self, array: Array) -> str:

@@ -145,8 +145,13 @@ class Writer(ABC):
         if function.gives_tuple:
             members = (f"{self.type(each)} item{at};" for at, each in enumerate(function.results))
             lines.insert(0, self.struct(self._result(function), " ".join(members)))
-        lines += indented(self._declarations(own))
-        return "\n".join([*lines, *self._block(function.body), "}"])
+        declarations = list(self._declarations(own))
+        body = "\n".join([*self._block(function.body), "}"])
+        return "\n".join([*lines, *indented([*declarations, *self.scratch(body)]), body])
+
+    def scratch(self, body: str) -> Iterable[str]:
+        """Further declarations that a function with this text needs."""
+        return ()
 
     def struct(self, name: str, members: str) -> str:
         return f"typedef struct {{ {members} }} {name};"

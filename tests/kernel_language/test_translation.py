@@ -1,0 +1,167 @@
+"""What needs no device: errors with their places, and the text."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+import aiogpu
+from aiogpu._building.python_kernels import usual_machine
+from aiogpu._languages.python.capture import Capture
+from aiogpu._languages.python.request import Form, Request
+from aiogpu._languages.python.translation import translate
+from tests.building.cuda_bench import CudaBench
+from tests.kernel_language import programs
+from tests.kernel_language.test_launching import count, reverse_groups
+from tests.kernel_language.test_math import OF_ONE
+from tests.kernel_language.test_same_answers import program_of_expressions
+
+FORMS = [Form("float32", 1), Form("int32", 2), Form("uint64"), Form("int32")]
+AROUND = """
+
+TABLE = np.ones(3)
+def again(n): return again(n)
+def maybe(n):
+    if n: return 1
+def entry(x, grid, big, n):
+    i = lang.index()
+"""
+
+
+def translated(function, forms=FORMS, backend="opencl", debug=False, **machine):
+    described = dataclasses.replace(usual_machine(backend), **machine)
+    (capture := Capture(function)).find_sources()
+    return translate(Request(capture.describe(), forms, described, debug))
+
+
+@pytest.mark.parametrize(
+    ("line", "at", "message"),
+    [
+        ("print(i)", "print", "can't call `print`"),
+        ("x[i] = np.sqrt(n)", "np.sqrt", "use `math.sqrt`"),
+        ("x[i] = 1 + missing", "missing", "'missing' is not defined"),
+        ("größe = [1, 2]", "[1", r"use `lang.private"),
+        ("x[i] = TABLE[0]", "TABLE", "pass it as a buffer"),
+        ("x[i] = 'a'", "'a'", "only real numbers"),
+        ("x[i] = x[1:]", "1:", "pass a view"),
+        ("x[i] = x[-1]", "x[-1]", r"write `x.shape\[0\] - 1`"),
+        ("x[i] = x[n / 2]", "x[n", "divide with `//`"),
+        ("x[i] = grid[i][0]", "grid", "2 dimensions"),
+        ("x[i] = x + 1", "x + 1", r"index it, as in `x\[i\]`"),
+        ("x[i] = n * 4000000000", "n *", "4000000000 doesn't fit int32"),
+        ("x[i] = big + n", "big", "no type holds both uint64 and int32"),
+        ("x[i] = x[i] << 1", "x[i] <", "takes integers"),
+        ("x[i] = 1 // 0", "1 //", "by zero"),
+        ("x[i] = 9**9**9", "9**9**9", "too large"),
+        ("x[i] = later; later = 1", "later;", "read before"),
+        ("x[i] = math.factorial(n)", "math", "no `math.factorial`"),
+        ("x[i] = lang.index(0)", "lang", "number of dimensions"),
+        ("a, b = lang.index()", "a, b", "can't go to 2 names"),
+        ("tile = lang.shared(n, np.int32)", "lang", "known when the kernel is built"),
+        ("tile = lang.shared(1 << 20, np.int32)", "lang", "4,194,304 bytes"),
+        ("lang.atomic_max(x, i, 1)", "lang", "takes integers of 32 or 64 bits"),
+        ("lang.atomic_add(x[i], 1)", "lang", r"atomic_add\(array, index, value\)"),
+        ("for value in x: pass", "x:", "only over `range`"),
+        ("for k in range(0, 4, 0): pass", "range", "can't be 0"),
+        ("total: float = 0", "total", "by a cast"),
+        ("assert n", "assert", "debug=True"),
+        ("x = grid", "x =", "assigned more than once"),
+        ("return n", "return", "returns nothing"),
+    ],
+)
+def test_an_error_has_the_file_the_line_and_a_caret(line, at, message, tmp_path):
+    module = programs.load(tmp_path, "faulty", f"{AROUND}    {line}\n")
+    with pytest.raises(aiogpu.BuildError, match=message) as caught:
+        translated(module.entry)
+    column = 4 + line.index(at)
+    (place,) = caught.value.diagnostics
+    assert (place.file, place.line, place.column) == (str(tmp_path / "faulty.py"), 12, column + 1)
+    assert f"\n        {line}\n    {' ' * column}^" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("call", "line", "message"), [("again", 7, "no recursion"), ("maybe", 9, "add one")]
+)
+def test_an_error_in_a_helper_shows_the_call_too(call, line, message, tmp_path):
+    module = programs.load(tmp_path, "faulty", f"{AROUND}    x[i] = {call}(n)\n")
+    with pytest.raises(aiogpu.BuildError, match=message) as caught:
+        translated(module.entry)
+    assert [(d.severity, d.line) for d in caught.value.diagnostics] == [
+        ("error", line),
+        ("note", 12),
+    ]
+
+
+def test_a_type_that_the_device_lacks_is_named(tmp_path):
+    module = programs.load(tmp_path, "wide", f"{AROUND}    x[i] = np.float64(n)\n")
+    with pytest.raises(aiogpu.UnsupportedError, match=r"wide.py:12:12: error: .* has no float64"):
+        translated(module.entry, features=["int64"])
+
+
+def test_a_file_that_has_been_edited_is_not_taken_for_the_function(tmp_path):
+    module = programs.load(tmp_path, "edited", f"{AROUND}    x[i] = n + 1\n")
+    path = tmp_path / "edited.py"
+    path.write_text(path.read_text().replace("n + 1", "n - 1 "))
+    with pytest.raises(aiogpu.BuildError, match=r"edited.py has changed since 'entry' was defined"):
+        translated(module.entry)
+
+
+def test_a_function_with_no_source_is_refused():
+    scope = {}
+    exec("def entry(x): pass", scope)
+    with pytest.raises(aiogpu.BuildError, match="can't find the source of 'entry'"):
+        aiogpu.kernel(scope["entry"])
+
+
+@pytest.mark.processes
+def test_the_users_process_translates_nothing(selector, tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import sys, aiogpu\n"
+        "async def main():\n"
+        "    async with aiogpu.open(sys.argv[1]) as gpu:\n"
+        "        x = await aiogpu.ops.elementwise(lambda a: a + 2, await gpu.zeros(1, 'i4'))\n"
+        "        print(await x.read(), 'aiogpu._languages.python.translation' in sys.modules)\n"
+        "aiogpu.blocking(main())\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "program.py", selector], cwd=tmp_path, capture_output=True
+    )
+    assert done.stdout.split() == [b"[2]", b"False"], done.stderr
+
+
+def test_the_text_keeps_the_users_names_and_loops(tmp_path):
+    text = f"{AROUND}    for row in range(4):\n        x[i] += grid[row, i]\n"
+    entry = programs.load(tmp_path, "plain", text).entry
+    for backend, hint in [
+        ("opencl", "#pragma unroll"),
+        ("cuda", "#pragma unroll"),
+        ("vulkan", "[[unroll]]"),
+    ]:
+        made = translated(entry, backend=backend)
+        assert f"{hint}\n    for (row_ = 0; row_ < 4; row_ += 1) {{" in made.text
+        assert (made.bound, made.written) == ([0, 1], [0])
+
+
+@pytest.mark.needs("cuda")
+def test_nvrtc_takes_the_text(tmp_path):
+    _, _, expressions = program_of_expressions(0, programs.DTYPES)
+    arrays = [Form(each.name, 2) for each in programs.DTYPES]
+    calls = "".join(
+        f"    x[i] += math.{name}(x[n]) + math.{name}(np.float64(n))\n" for name in OF_ONE
+    )
+    cases = [
+        (
+            programs.load(tmp_path, "drawn", expressions).entry,
+            [*arrays, *arrays, Form("float32", 1)],
+        ),
+        (programs.load(tmp_path, "calls", AROUND + calls).entry, FORMS),
+        (count.__wrapped__, [Form("int64", 3), Form("int32", 1)]),
+        (reverse_groups.__wrapped__, [Form("float64", 1, True)]),
+    ]
+    with CudaBench(tmp_path) as bench:
+        for function, forms in cases:
+            made = translated(function, forms, "cuda")
+            (signature,) = bench.build(made.text, options=made.options).signatures.values()
+            values = [each.name for each in signature.parameters if each.kind == "value"]
+            assert values == [field.name for field in made.fields]
