@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.program import Program
@@ -19,7 +19,7 @@ from aiogpu._arguments.views import live_on
 from aiogpu._backends.registry import BACKENDS, descriptor_of
 from aiogpu._building.python_kernels import machine_of, usual_machine
 from aiogpu._building.request import Settings
-from aiogpu._core import launch_python, lock
+from aiogpu._core import Dispatcher, lock
 from aiogpu._engine.builds import Build
 from aiogpu._engine.engine import Engine, all_engines
 from aiogpu._engine.index_checks import Watch, index_checks_of
@@ -30,7 +30,7 @@ from aiogpu._languages.python.request import Form, Request
 Local = int | tuple[int, ...] | None
 
 
-class PythonKernel:
+class PythonKernel(Dispatcher):
     """From `@aiogpu.kernel`. Calling it queues a launch on the device that holds its buffers."""
 
     def __init__(self, function: Callable[..., Any], debug: bool) -> None:
@@ -50,26 +50,25 @@ class PythonKernel:
         self._defaults = {p.name: p.default for p in found if p.default is not p.empty}
         self._annotations = annotated_types(function)
         self._is_complete = self._capture.is_whole
+        super().__init__(Task, len(self._parameters))
         # Devices keep its builds, so that it keeps no device.
-        self._key = object()
         weakref.finalize(self, _forget, self._key).atexit = False
 
     @property
     def name(self) -> str:
         return self._name
 
-    def __call__(
-        self,
-        size: Size | Slot | tuple[int | Slot, ...],
-        /,
-        *args: Any,
-        local: Local = None,
-        **named: Any,
-    ) -> Task:
-        """Queues exactly `size` work-items, x first, behind the build if there has to be one."""
-        if named or self._defaults:
-            args = self._arranged(args, named)
-        return launch_python(Task, self._key, size, local, args) or self._launch(size, local, args)
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            size: Size | Slot | tuple[int | Slot, ...],
+            /,
+            *args: Any,
+            local: Local = None,
+            **named: Any,
+        ) -> Task:
+            """Queues exactly `size` work-items, x first, behind the build if there is one."""
 
     def build(self, /, *args: Any, local: Local = None, **named: Any) -> Program:
         """Starts building for such arguments, unless that has begun, and returns the program."""
@@ -92,8 +91,9 @@ class PythonKernel:
         return f"<aiogpu.kernel {self._name}({', '.join(self._parameters)})>"
 
     def _launch(self, size: Any, local: Local, args: tuple[Any, ...]) -> Task:
-        shape_of(bound(size, {}), local)  # first, as a forgotten size puts all else out of place
-        program = self._program(args := self._arranged(args, {}), local)
+        if type(size) is not int:
+            shape_of(bound(size, {}), local)  # first: a forgotten size puts all else out of place
+        program = self._program(args, local)
         build = program._build
         if not self._debug and (packer := build.packers.get(self._name)) is not None:
             with lock:

@@ -147,7 +147,7 @@ class ArrayChecks(Checks):
                 forms.append((dtype, form.ndim, form.is_bytewise))
         size = max(size, 8)  # room for any value, whether or not it is used
         packer = ArrayPacker(
-            self, self._engine, kernel, None, rules, size, self._backend, None, Sampler
+            self, self._engine, kernel, None, rules, size, self._backend, self._trailing, Sampler
         )
         fields = [(*field[1:], offsets[field.name]) for field in translation.fields]
         bound = [

@@ -57,6 +57,7 @@ class Checks:
         self._kernel = kernel
         self._limits = engine.info.limits
         self._backend = descriptor_of(engine.info.backend)
+        self._trailing = geometry.Local if self._backend.has_trailing_local else None
         self._fitting: set[tuple[int, np.dtype[Any]]] = set()  # dtypes that have been compared
 
     @cached_property
@@ -75,9 +76,8 @@ class Checks:
         places, size = value_places(signature, tight=not backend.has_push_constants)
         rules = [self._rule(each, places.get(index)) for index, each in enumerate(declared)]
         shared = variables if signature.uses_globals else None
-        trailing = geometry.Local if backend.has_trailing_local else None
         return Packer(
-            self, self._engine, self._kernel, shared, rules, size, backend, trailing, Sampler
+            self, self._engine, self._kernel, shared, rules, size, backend, self._trailing, Sampler
         )
 
     def _rule(self, parameter: Parameter, place: tuple[int, int] | None) -> Rule:

@@ -2,9 +2,9 @@
 # start and strides, and any size, which its code trims (`_languages/python/geometry.py`).
 
 cdef enum:
-    FROM_VALUE, FROM_START, FROM_STRIDE, FROM_LENGTH, FROM_SIZE, FROM_FIRST, FROM_FOLDED
+    FROM_VALUE, FROM_START, FROM_STRIDE, FROM_LENGTH, FROM_SIZE, FROM_FIRST, FROM_FOLDED, FROM_PLAIN
 
-cdef tuple SOURCES = ("value", "start", "stride", "length", "size", "first", "folded")
+cdef tuple SOURCES = ("value", "start", "stride", "length", "size", "first", "folded", "plain")
 
 cdef struct Form:
     int ndim  # -1 for a value
@@ -61,7 +61,6 @@ cdef class ArrayPacker(Packer):
         self.exact_axes, self.has_barrier = translation.exact_axes, translation.has_barrier
         while not self.bounds.fixed[0] and product(self.usual) > self.bounds.max_local_items:
             self.usual[self.usual[1] > 1] //= 2
-        self.always_checks_local = False
 
     def __dealloc__(self):
         PyMem_Free(self.forms)
@@ -100,7 +99,7 @@ cdef class ArrayPacker(Packer):
     cpdef Op pack(self, object size, object local, tuple args, dict named):
         cdef Shape shape
         cdef int64_t[3] groups = [0, 0, 0]
-        cdef int64_t[7] geometry  # the size, the first index, and the count of folded groups
+        cdef int64_t[12] geometry  # three for each source from the size on
         cdef int index
         cdef list exact = None
         cdef Op op
@@ -113,8 +112,11 @@ cdef class ArrayPacker(Packer):
             if self.forms[index].ndim >= 0:
                 self.check_view(index, args[index])
         self.trim(&shape, placement, geometry, size, local)
-        op = new_op(LAUNCH, self.name, STEP_LAUNCH, len(self.bound) + self.has_block,
+        op = new_op(LAUNCH, self.name, STEP_LAUNCH,
+                    (self.trailing is not None) + len(self.bound) + self.has_block,
                     self.values_size, FREE)
+        if self.trailing is not None:  # the player looks for dynamic shared memory here
+            op.use_other(NULL, 0, 0, LOCAL)
         for index in range(self.field_count):
             self.fill(&self.fields[index], args, geometry, op.step.data)
         for pair in self.bound:
@@ -142,7 +144,7 @@ cdef class ArrayPacker(Packer):
             self.refuse("access", index, view)
         if not form.is_bytewise and is_bytewise(view, form):
             self.refuse("form", index, view)
-        if (view._end - view._start + view._start % self.alignment) >> form.shift > INT32_MAX:
+        if (view._end - view._start + (view._start & self.alignment - 1)) >> form.shift > INT32_MAX:
             self.refuse("elements", index, view)
         return 0
 
@@ -168,7 +170,7 @@ cdef class ArrayPacker(Packer):
                 if number > INT32_MAX:  # of an empty array
                     self.refuse("elements", field.argument, view)
             elif field.source == FROM_START:
-                number = view._start % self.alignment
+                number = view._start & self.alignment - 1
             elif view._strides is not None:
                 number = view._strides[field.axis]
             else:
@@ -183,7 +185,7 @@ cdef class ArrayPacker(Packer):
 
     cdef inline list bind(self, int index, View view, int flags, Op op, list exact):
         """Returns `exact`, with the view's own bytes if the binding has to take in others."""
-        cdef int64_t start = view._start - view._start % self.alignment
+        cdef int64_t start = view._start - (view._start & self.alignment - 1)
         cdef Access* access
         if view._start == view._end:
             access = op.use(view._memory, 0, 0, flags)
@@ -227,6 +229,7 @@ cdef class ArrayPacker(Packer):
             shape.size[2] = (total - 1) // (each * self.bounds.max_groups[1]) + 1
             shape.size[1] = (total - 1) // (each * shape.size[2]) + 1
             shape.size[0] = (total - 1) // (shape.size[1] * shape.size[2]) + 1
+        geometry[9] = 0 if geometry[6] or placement is not None and not is_indirect else geometry[0]
         return 0
 
 
@@ -242,17 +245,29 @@ cdef inline bint is_same(object local, object other) except -1:
     return local is other or (type(local) is type(other) and local == other)
 
 
-def launch_python(type task, key, size, local, tuple args):
-    """Queues a launch by the build that suits these arguments. None if that takes more care."""
-    cdef ArrayPacker packer
-    cdef list packers = None
-    for arg in args:
-        if isinstance(arg, View):
-            engine = (<View>arg)._engine
-            packers = (<dict>engine.array_packers).get(key)
-            break
-    if packers is not None:
-        for packer in packers:
+cdef class Dispatcher:
+    """The call of a kernel in Python, which finds the build that suits its arguments."""
+
+    cdef readonly object _key  # in each engine's `array_packers`
+    cdef type task
+    cdef int count
+
+    def __init__(self, type task not None, int count):
+        self._key, self.task, self.count = object(), task, count
+
+    def __call__(self, size, /, *args, local=None, **named):
+        cdef ArrayPacker packer
+        cdef list packers = None
+        if named or len(args) != self.count:
+            args = self._arranged(args, named)
+        for arg in args:
+            if isinstance(arg, View):
+                engine = (<View>arg)._engine
+                packers = (<dict?>engine.array_packers).get(self._key)
+                break
+        for packer in packers or ():
             if packer.is_for(local, args):
-                return (<Core?>engine.core).launch(task, packer, size, local, args, None)
-    return None
+                task = (<Core?>engine.core).launch(self.task, packer, size, local, args, None)
+                if task is not None:
+                    return task
+        return self._launch(size, local, args)

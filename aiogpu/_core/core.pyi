@@ -213,10 +213,14 @@ class ArrayPacker(Packer):
         has_block: bool,
     ) -> None: ...
 
-def launch_python(
-    task: type[_H], key: object, size: Any, local: Any, args: tuple[Any, ...]
-) -> _H | None:
-    """By one of the `array_packers[key]` of the buffers' engine. None if that takes more care."""
+@disjoint_base
+class Dispatcher:
+    """Launches by one of `array_packers[_key]` of the buffers' engine. A subclass has the methods
+    `_arranged` and `_launch`, for calls that take more care."""
+
+    _key: object
+    def __init__(self, task: type[Handle], count: int) -> None: ...
+    def __call__(self, size: Any, /, *args: Any, local: Any = None, **named: Any) -> Any: ...
 
 @final
 class Copies:

@@ -14,6 +14,7 @@ from aiogpu.ops._layouts import GROUP, ceil_div
 from aiogpu.ops._plans import Array
 
 BATCH = 8
+_GROUP_BITS = GROUP.bit_length() - 1
 _MOST_BATCHES = 8  # more in a row would cost a sum its accuracy
 _WIDEST = 64  # rows side by side
 _ENOUGH_GROUPS = 1024  # to fill a large card
@@ -23,7 +24,7 @@ class Spread(NamedTuple):
     """After `size`, these are the last arguments of each such kernel."""
 
     size: int
-    lanes: int
+    lane_bits: int  # there are 2 to that power of lanes
     across: bool
     batches: int  # for each lane of a part
     parts: int
@@ -44,35 +45,31 @@ def spread(rows: int, length: int, neighbours: int, most_batches: int = _MOST_BA
         batches = max(1, min(rows * length // (GROUP * BATCH * _ENOUGH_GROUPS), most_batches))
     parts = ceil_div(length, lanes * BATCH * batches)
     size = ceil_div(rows, GROUP // lanes) * parts * GROUP
-    return Spread(size, lanes, bool(neighbours), batches, parts)
+    return Spread(size, lanes.bit_length() - 1, bool(neighbours), batches, parts)
 
 
 def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def place(lanes: Any, across: Any, parts: Any) -> tuple[Any, Any, Any, Any]:
-    """In a kernel: its row and part, its lane, and how far on in the group the next lane is."""
-    own, group = np.uint32(lang.local_index()), np.uint32(lang.group_index())
-    width = GROUP // np.uint32(lanes)
-    slot, lane = (
-        (own % width, own // width)
-        if across
-        else (own // np.uint32(lanes), own & np.uint32(lanes - 1))
-    )
-    row = group // np.uint32(parts) * width + slot
-    return (
-        np.int32(row),
-        np.int32(group % np.uint32(parts)),
-        np.int32(lane),
-        np.int32(width) if across else 1,
-    )
+def place(lane_bits: int, across: bool, parts: int) -> tuple[int, int, int, int, int]:
+    """In a kernel: its row, part and lane, the lanes, and how far on in the group the next is."""
+    own, lanes, width = lang.local_index(), 1 << lane_bits, GROUP >> lane_bits
+    slot = own & width - 1 if across else own >> lane_bits
+    lane = own >> _GROUP_BITS - lane_bits if across else own & lanes - 1
+    block, part = divided(lang.group_index(), parts)
+    return block * width + slot, part, lane, lanes, width if across else 1
 
 
-def split(row: Any, x: Any) -> tuple[Any, Any]:
+def split(row: int, x: Any) -> tuple[int, int]:
     """In a kernel: a row's first two indices. Past the last row, that one's."""
-    within, width = np.uint32(min(row, x.shape[0] * x.shape[1] - 1)), np.uint32(x.shape[1])
-    return np.int32(within // width), np.int32(within % width)
+    return divided(min(row, x.shape[0] * x.shape[1] - 1), x.shape[1])
+
+
+def divided(a: int, b: int) -> tuple[int, int]:
+    """In a kernel: quicker than `//` and `%`, as neither is negative."""
+    quotient = int(np.uint32(a) // np.uint32(b))
+    return quotient, a - quotient * b
 
 
 def combined(combine: Any, value: Any, tile: Any, lane: Any, lanes: Any, gap: Any) -> Any:

@@ -12,7 +12,7 @@ from aiogpu._api.python_kernel import PythonKernel, kernel
 from aiogpu._arguments.indexing import Sizes
 from aiogpu._errors import ArgumentError
 from aiogpu.ops._copying import contiguous
-from aiogpu.ops._lanes import BATCH, add, combined, place, spread, wide_type
+from aiogpu.ops._lanes import BATCH, add, combined, divided, place, spread, wide_type
 from aiogpu.ops._layouts import GROUP, broadcast, ceil_div, merged, padded, permuted
 from aiogpu.ops._plans import Array, Plan
 from aiogpu.ops._reductions import reduce_rows
@@ -22,7 +22,7 @@ _THIN = 8  # rows or columns, which would leave most of a tile empty
 _FEW_RESULTS, _LONG_SUM = 65536, 2048  # tiles would leave most of the device idle
 _ENOUGH_TILES = 128  # for the large ones to fill a card
 _SIDE = 16  # work-items along each side of a tile
-_DEPTH = 16  # of the slices that go through shared memory
+_DEPTH = 8  # of the slices that go through shared memory
 
 
 async def matmul(a: Operand, b: Operand, *, out: Operand | None = None) -> Buffer:
@@ -98,12 +98,12 @@ def _by_sums(dtype: np.dtype[Any]) -> PythonKernel:
 
     @kernel
     def matmul(
-        a: Any, b: Any, out: Any, lanes: int, across: bool, batches: int, parts: int
+        a: Any, b: Any, out: Any, lane_bits: int, across: bool, batches: int, parts: int
     ) -> None:
-        result, part, lane, gap = place(lanes, across, parts)
-        rest, column = _divided(min(result, out.shape[1] - 1), b.shape[3])
-        rest, row = _divided(rest, a.shape[2])
-        p, q = _divided(rest, a.shape[1])
+        result, part, lane, lanes, gap = place(lane_bits, across, parts)
+        rest, column = divided(min(result, out.shape[1] - 1), b.shape[3])
+        rest, row = divided(rest, a.shape[2])
+        p, q = divided(rest, a.shape[1])
         total, last = wide(0), a.shape[3] - 1
         for batch in range(batches):
             for k in range(BATCH):
@@ -119,22 +119,16 @@ def _by_sums(dtype: np.dtype[Any]) -> PythonKernel:
     return matmul
 
 
-def _divided(a: int, b: int) -> tuple[Any, Any]:
-    """Quicker than `//` and `%`, as neither is negative."""
-    quotient = np.int32(np.uint32(a) // np.uint32(b))
-    return quotient, a - quotient * b
-
-
 def _within(thread: int, item: int) -> int:
     """Where a work-item's row or column lies in the tile. Runs of four are loaded as one."""
     return item // 4 * 4 * _SIDE + thread * 4 + item % 4
 
 
 @cache
-def _by_tiles(dtype: np.dtype[Any], each: int, depth: int = _DEPTH) -> PythonKernel:
+def _by_tiles(dtype: np.dtype[Any], each: int) -> PythonKernel:
     """Each work-item keeps a square of results, of that side, in registers."""
     wide, step = dtype.type, _fused if dtype.kind == "f" else _plain
-    tile = each * _SIDE
+    tile, depth = each * _SIDE, _DEPTH
     loads, a_gap, b_gap = tile * depth // GROUP, GROUP // depth, GROUP // tile
 
     @kernel
@@ -144,9 +138,9 @@ def _by_tiles(dtype: np.dtype[Any], each: int, depth: int = _DEPTH) -> PythonKer
         from_a, from_b = lang.private(loads, wide), lang.private(loads, wide)
         rows, columns = lang.private(each, wide), lang.private(each, wide)
         own = lang.local_index()
-        rest, tile_column = _divided(lang.group_index(), across)
-        rest, tile_row = _divided(rest, down)
-        p, q = _divided(rest, out.shape[1])
+        rest, tile_column = divided(lang.group_index(), across)
+        rest, tile_row = divided(rest, down)
+        p, q = divided(rest, out.shape[1])
         top, edge, length = tile_row * tile, tile_column * tile, a.shape[3]
         column = min(edge + own % tile, out.shape[3] - 1)
         # Each turn fetches a slice, and meanwhile multiplies the one before.

@@ -97,25 +97,39 @@ def reducer(name: str, dtype: np.dtype[Any]) -> PythonKernel:
     combine: Callable[[Any, Any], Any] = {"min": builtins.min, "max": builtins.max}.get(name, add)
     adds, divides, wide = combine is add, name == "mean", dtype.type
 
+    def run(x: Any, p: int, q: int, first: int, lanes: int) -> Any:
+        """Of two batches that lie inside the row. All their loads are under way at once."""
+        values = lang.private(2 * BATCH, wide)
+        for k in range(2 * BATCH):
+            values[k] = x[p, q, first + k * lanes]
+        for k in range(BATCH):
+            values[k] = combine(values[k], values[BATCH + k])
+        for k in range(1, BATCH):
+            values[0] = combine(values[0], values[k])
+        return values[0]
+
     def batch(x: Any, p: int, q: int, first: int, lanes: int) -> Any:
-        last = x.shape[2] - 1
-        total = wide(x[p, q, builtins.min(first, last)])
-        if adds and first > last:
-            total = 0
+        """Past the row's end it meets the last element again, which a sum must leave out."""
+        total, last = wide(x[p, q, first]), x.shape[2] - 1
         for k in range(1, BATCH):
             value = wide(x[p, q, builtins.min(first + k * lanes, last)])
             total = combine(total, 0 if adds and first + k * lanes > last else value)
         return total
 
     def reduce(
-        x: Any, out: Any, count: int, lanes: int, across: bool, batches: int, parts: int
+        x: Any, out: Any, count: int, lane_bits: int, across: bool, batches: int, parts: int
     ) -> None:
-        row, part, lane, gap = place(lanes, across, parts)
+        row, part, lane, lanes, gap = place(lane_bits, across, parts)
         p, q = split(row, x)
-        first = part * batches * BATCH * lanes + lane
-        total = batch(x, p, q, first, lanes)
-        for k in range(1, batches):
-            total = combine(total, batch(x, p, q, first + k * BATCH * lanes, lanes))
+        at = part * batches * BATCH * lanes + lane
+        end = builtins.min(at + batches * BATCH * lanes, x.shape[2])
+        total = wide(0 if adds else x[p, q, 0])
+        while at + (2 * BATCH - 1) * lanes < end:
+            total = combine(total, run(x, p, q, at, lanes))
+            at += 2 * BATCH * lanes
+        while at < end:
+            total = combine(total, batch(x, p, q, at, lanes))
+            at += BATCH * lanes
         total = combined(combine, total, lang.shared(GROUP, wide), lane, lanes, gap)
         if lane == 0 and row < x.shape[0] * x.shape[1]:
             out[p, q, part] = total / count if divides else total
@@ -141,31 +155,31 @@ def _finder(name: str, has_places: bool, is_last: bool) -> PythonKernel:
     wants_least = name == "argmin"
 
     def beats(value: Any, at: int, other: Any, other_at: int) -> Any:
-        if value != value or other != other:
-            return value != value and (other == other or at < other_at)
-        return at < other_at if value == other else (value < other) == wants_least
+        is_better = value < other if wants_least else value > other
+        is_tie = (value == other) | (value != value) & (other != other)
+        return is_better | (value != value) & (other == other) | is_tie & (at < other_at)
 
     def find(
         x: Any,
         places: Any,
         best: Any,
         found: Any,
-        lanes: int,
+        lane_bits: int,
         across: bool,
         batches: int,
         parts: int,
     ) -> None:
-        row, part, lane, gap = place(lanes, across, parts)
+        row, part, lane, lanes, gap = place(lane_bits, across, parts)
         p, q = split(row, x)
         first, last = part * batches * BATCH * lanes + lane, x.shape[2] - 1
         at = builtins.min(first, last)
-        value = x[p, q, at]
+        value, others = x[p, q, at], lang.private(BATCH, x.dtype)
         for batch in range(batches):
             for k in range(BATCH):
-                other_at = builtins.min(first + (batch * BATCH + k) * lanes, last)
-                other = x[p, q, other_at]
-                if beats(other, other_at, value, at):
-                    value, at = other, other_at
+                others[k] = x[p, q, builtins.min(first + (batch * BATCH + k) * lanes, last)]
+            for k in range(BATCH):  # each comes later, and so loses a tie
+                if beats(others[k], 1, value, 0):
+                    value, at = others[k], first + (batch * BATCH + k) * lanes
         values, ats = lang.shared(GROUP, x.dtype), lang.shared(GROUP, np.int32)
         own, half = lang.local_index(), lanes >> 1
         values[own], ats[own] = value, at

@@ -69,14 +69,14 @@ def _scanner(dtype: np.dtype[Any], has_parts: bool) -> PythonKernel:
 
     @kernel
     def cumsum(
-        x: Any, starts: Any, out: Any, lanes: int, across: bool, batches: int, parts: int
+        x: Any, starts: Any, out: Any, lane_bits: int, across: bool, batches: int, parts: int
     ) -> None:
         tile = lang.shared(GROUP * BATCH * 33 // 32, wide)
         totals = lang.shared((2, GROUP), wide)
-        row, part, lane, _ = place(lanes, across, parts)
+        row, part, lane, lanes, _ = place(lane_bits, across, parts)
         p, q = split(row, x)
         span, last = BATCH * lanes, x.shape[2] - 1
-        base = (row & GROUP // lanes - 1) * span
+        base = (row & (GROUP >> lane_bits) - 1) * span
         carried = wide(0)
         if has_parts and part > 0:
             carried = starts[p, q, part - 1]

@@ -62,8 +62,8 @@ def _by_rows(dtype: np.dtype[Any]) -> PythonKernel:
     wide = dtype.type
 
     @kernel
-    def softmax(x: Any, out: Any, lanes: int, across: bool, batches: int, parts: int) -> None:
-        row, _, lane, gap = place(lanes, across, parts)
+    def softmax(x: Any, out: Any, lane_bits: int, across: bool, batches: int, parts: int) -> None:
+        row, _, lane, lanes, gap = place(lane_bits, across, parts)
         p, q = split(row, x)
         last = x.shape[2] - 1
         most = wide(-math.inf)

@@ -322,7 +322,9 @@ async def test_an_array_past_two_to_the_31_is_refused(gpu):
     size = min(2**31 + 16, gpu.info.limits.max_binding_size + 16)
     huge, small = await gpu.empty((1, size), "u1"), await gpu.zeros((1, 4), "u1")
     await copy.build(huge, small)
-    with pytest.raises(aiogpu.ArgumentError, match=r"'source' spans more than .* a slice at a time"):
+    with pytest.raises(
+        aiogpu.ArgumentError, match=r"'source' spans more than .* a slice at a time"
+    ):
         copy((4, 1), huge, small)
     await huge[:, -4:].write([[1, 2, 3, 4]])
     copy((4, 1), huge[:, -4:], small)

@@ -94,3 +94,10 @@ async def test_what_vulkan_lacks_is_named(gpu, tmp_path):
         return
     wanted = [list(map(math.gamma, a)), list(map(math.lgamma, a)), list(map(math.remainder, a, b))]
     np.testing.assert_allclose(await work, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+async def test_division_and_roots_are_rounded_correctly(gpu, dtype, tmp_path):
+    a, b = (2 ** np.random.default_rng(0).uniform(-50, 50, (2, 200_000))).astype(dtype)
+    got = await evaluate(gpu, tmp_path, ["fabs(a / b)", "sqrt(a)", "fabs(a / 3 + a * b)"], a, b)
+    assert (got != [a / b, np.sqrt(a), a / 3 + a * b]).sum(1).tolist() == [0, 0, 0]

@@ -1,6 +1,7 @@
 """What needs no device: errors with their places, and the text."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -141,6 +142,21 @@ def test_the_text_keeps_the_users_names_and_loops(tmp_path):
         made = translated(entry, backend=backend)
         assert f"{hint}\n    for (row_ = 0; row_ < 4; row_ += 1) {{" in made.text
         assert (made.bound, made.written) == ([0, 1], [0])
+
+
+@pytest.mark.needs("glslangValidator", "spirv-dis")
+def test_no_float_operation_on_vulkan_may_be_fused_or_reordered(tmp_path):
+    """CPU drivers would give the same results if it were."""
+    calls = "".join(f"    x[i] += math.{name}(x[n] * 3 + 1)\n" for name in OF_ONE)
+    text = f"{AROUND}{calls}    while x[int(x[0] * 2 + 1)] * 2 + 1 > 0: x[0] -= 1\n"
+    entry = programs.load(tmp_path, "calls", text).entry
+    (tmp_path / "a.comp").write_text(translated(entry, backend="vulkan").text)
+    compile_ = ["glslangValidator", "-V", "--target-env", "vulkan1.1", "a.comp", "-o", "a.spv"]
+    subprocess.run(compile_, cwd=tmp_path, check=True)
+    listing = subprocess.check_output(["spirv-dis", "a.spv"], cwd=tmp_path, text=True)
+    operations = set(re.findall(r"(%\w+) = OpF(?:Add|Sub|Mul|Div)", listing))
+    assert len(operations) > 100
+    assert operations <= set(re.findall(r"(%\w+) NoContraction", listing))
 
 
 @pytest.mark.needs("cuda")

@@ -25,6 +25,7 @@ from aiogpu._languages.python.tree import (
     Variable,
     integer,
     read,
+    walk,
 )
 
 MOST_PRIVATE_BYTES = 16 << 10  # a CPU driver keeps a whole group's on one stack
@@ -63,6 +64,8 @@ def element(frame: Frame, array: Array, index: Value) -> Element:
             is_inside = _checked(frame, array, axis, at, is_inside)
         elif isinstance(at, Constant) and not frame.definition.is_ours:
             _check_constant(array, axis, int(at.value))
+        elif any(isinstance(each, Expression) and "float" in each.type for each in walk([at])):
+            at = frame.once(at, "at")  # inside brackets, glslang would let its arithmetic be fused
         offset = _plain("+", offset, _plain("*", _unwrapped(frame, at), array.strides[axis]))
     return Element(array, offset, is_inside)
 

@@ -4,7 +4,7 @@ Drivers run whole groups, and only so many along each axis. So the surplus work-
 and a launch of too many groups is *folded*: its groups are numbered, and dealt over all three axes.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 from aiogpu._languages.python.definitions import RefusalError, Value
 from aiogpu._languages.python.frame import Frame, Unit, constant_integer
@@ -28,6 +28,8 @@ QUERIES = ("index", "local_index", "group_index", "size", "local_size", "group_c
 _USUAL_GROUPS = ((256, 1, 1), (256, 1, 1), (32, 8, 1), (32, 4, 2))  # by the dimensions in use
 _ON_THE_DEVICE = 0xFFFFFFFF  # the size that an `Indirect` launch is given
 _ANY_COUNT = 2**31 - 1
+_ZERO = Constant("uint32", 0)
+_WITHIN = [Position("uint32", "local_index", axis) for axis in range(3)]
 
 
 def query(frame: Frame, name: str, dimensions: Value) -> Value:
@@ -55,36 +57,53 @@ def exact_axes(unit: Unit, has_barrier: bool) -> int:
 
 
 def opening(unit: Unit, has_barrier: bool) -> list[Statement]:
-    """What it reads as "launch_..." is for the launch to give."""
+    """What it reads as "launch_..." is for the launch to give.
+
+    A short kernel feels each instruction here. So "launch_plain" is the size along x, or 0 if the
+    launch is folded or has an offset, and one test finds both those and the surplus work-items.
+    """
     axes, asked = range(unit.dimensions or 3), set(unit.geometry)
     sizes = [read(_variable(unit, "launch_size", axis)) for axis in axes]
+    plain = read(_variable(unit, "launch_plain", 0))
     locals_ = [Position("uint32", "local_size", axis) for axis in axes]
     counts = [
         _combined("/", _combined("-", _combined("+", size, local), Constant("uint32", 1)), local)
         for size, local in zip(sizes, locals_, strict=True)
     ]
     groups = [Variable(f"group_{'xyz'[axis]}", "uint32") for axis in axes]
-    lines: list[Statement] = [
-        Assign(groups[axis], Position("uint32", "group_index", axis)) for axis in axes
+    items = [Variable(f"item_{'xyz'[axis]}", "uint32") for axis in axes]
+    placing: list[Statement] = [
+        Assign(item, _combined("+", _combined("*", read(group), local), within))
+        for item, group, local, within in zip(items, groups, locals_, _WITHIN, strict=False)
     ]
+
+    def is_outside(bounds: list[Read]) -> Expression:
+        tests = (_test(">=", read(item), end) for item, end in zip(items, bounds, strict=True))
+        return reduce(partial(_test, "||"), tests)
+
+    unusual: list[Statement] = []
     if min(unit.machine.max_groups[: len(axes)]) < _ANY_COUNT:
-        lines.append(_unfolding(read(_variable(unit, "launch_folded", 0)), groups, counts))
+        unusual += [_unfolding(read(_variable(unit, "launch_folded", 0)), groups, counts), *placing]
+    if not has_barrier:
+        unusual = [If(_test("!=", plain, _ZERO), [Return()]), *unusual]
+        unusual.append(If(is_outside(sizes), [Return()]))
+    for axis, item in enumerate(items):
+        first = read(_variable(unit, "launch_first", axis))
+        unusual.append(Assign(item, _combined("+", read(item), first)))
+    lines: list[Statement] = [
+        *(Assign(groups[axis], Position("uint32", "group_index", axis)) for axis in axes),
+        *placing,
+        If(_test("==", plain, _ZERO) if has_barrier else is_outside([plain, *sizes[1:]]), unusual),
+    ]
     for axis in axes:
-        local, within = locals_[axis], Position("uint32", "local_index", axis)
-        item = Variable(f"item_{'xyz'[axis]}", "uint32")
-        lines.append(
-            Assign(item, _combined("+", _combined("*", read(groups[axis]), local), within))
-        )
-        if not has_barrier:
-            lines.append(If(Operation("bool", ">=", (read(item), sizes[axis])), [Return()]))
-        is_indirect = Operation("bool", "==", (sizes[axis], Constant("uint32", _ON_THE_DEVICE)))
+        is_indirect = _test("==", sizes[axis], Constant("uint32", _ON_THE_DEVICE))
         count = Position("uint32", "group_count", axis)
         answers: dict[str, Expression] = {
-            "index": _combined("+", read(item), read(_variable(unit, "launch_first", axis))),
-            "local_index": within,
+            "index": read(items[axis]),
+            "local_index": _WITHIN[axis],
             "group_index": read(groups[axis]),
-            "size": _combined("?", is_indirect, _combined("*", count, local), sizes[axis]),
-            "local_size": local,
+            "size": _combined("?", is_indirect, _combined("*", count, locals_[axis]), sizes[axis]),
+            "local_size": locals_[axis],
             "group_count": _combined("?", is_indirect, count, counts[axis]),
         }
         lines += [
@@ -105,19 +124,23 @@ def _unfolding(total: Read, groups: list[Variable], counts: list[Expression]) ->
     highest: Expression = Position("uint32", "group_index", 2)
     lines: list[Statement] = [
         Assign(number, reduce(with_axis, (1, 0), highest)),
-        If(Operation("bool", ">=", (read(number), total)), [Return()]),
+        If(_test(">=", read(number), total), [Return()]),
     ]
     rest: Expression = read(number)
     for group, count in zip(groups, counts, strict=True):
         lines.append(Assign(group, _combined("%", rest, count)))
         rest = _combined("/", rest, count)
-    return If(Operation("bool", "!=", (total, Constant("uint32", 0))), lines)
+    return If(_test("!=", total, _ZERO), lines)
 
 
 def _variable(unit: Unit, name: str, axis: int, type_: str = "uint32") -> Variable:
-    title = name if name == "launch_folded" else f"{name}_{'xyz'[axis]}"
+    title = name if name in ("launch_folded", "launch_plain") else f"{name}_{'xyz'[axis]}"
     return unit.geometry.setdefault((name, axis), Variable(title, type_, True))
 
 
 def _combined(sign: str, *operands: Expression) -> Expression:
     return Operation("uint32", sign, operands)
+
+
+def _test(sign: str, *operands: Expression) -> Expression:
+    return Operation("bool", sign, operands)

@@ -19,7 +19,7 @@ class Field(NamedTuple):
     """A value that the generated kernel takes, and what a launch fills it with."""
 
     name: str
-    source: Literal["value", "start", "stride", "length", "size", "first", "folded"]
+    source: Literal["value", "start", "stride", "length", "size", "first", "folded", "plain"]
     argument: int = 0
     axis: int = 0
 
@@ -29,7 +29,7 @@ class Machine:
     language: Literal["opencl", "spirv", "cuda"]  # that its driver takes
     name: str
     features: Sequence[str]
-    rounds_division: bool  # its float32 `/` and square root are IEEE's
+    rounds_division: bool  # its `/` and square root are IEEE's
     max_groups: Sequence[int]
     max_local_size: Sequence[int]
     max_local_items: int

@@ -47,7 +47,7 @@ def divide(a: Number, b: Number) -> Number:
 
 def sqrt(x: Number) -> Number:
     rough = raw.sqrt(x)
-    if raw.width(x) == 64 or raw.rounds_division():
+    if raw.rounds_division():
         return rough
     if not 0 < x < math.inf:
         return rough

@@ -7,18 +7,18 @@ from aiogpu._languages.python.library.raw import Number
 
 
 def floor_divide(a: Number, b: Number) -> Number:
-    if b == 0:
-        return 0
+    """With no branch, so that compilers merge it with a `%` of the same numbers."""
     if not raw.is_signed(a):
-        return raw.quotient(a, b)
-    if b == -1:  # the one quotient that can overflow
-        return -a
-    quotient = raw.quotient(a, b)
-    return quotient - 1 if (a ^ b) < 0 and quotient * b != a else quotient
+        quotient = raw.quotient(a, max(b, 1))
+        return 0 if b == 0 else quotient
+    is_trivial = b == 0 or b == -1  # the other is the one that can overflow
+    quotient = raw.quotient(a, 1 if is_trivial else b)
+    return a * b if is_trivial else quotient - ((a ^ b) < 0 and quotient * b != a)
 
 
 def modulo(a: Number, b: Number) -> Number:
-    return 0 if b == 0 else a - floor_divide(a, b) * b
+    rest = a - floor_divide(a, b) * b
+    return 0 if b == 0 else rest
 
 
 def shift_left(a: Number, count: Number) -> Number:

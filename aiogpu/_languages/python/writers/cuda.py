@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from aiogpu._languages.python.tree import Array, Atomic
+from aiogpu._languages.python.tree import Array, Atomic, Function
 from aiogpu._languages.python.writers.c_family import CWriter
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
@@ -23,7 +23,6 @@ _BITS = {
 class CudaWriter(CWriter):
     language = "cuda"
     kernel = 'extern "C" __global__'
-    qualifier = "static __device__ inline "
     types: ClassVar = {
         "bool": "bool", "int8": "signed char", "uint8": "unsigned char",
         "int16": "short", "uint16": "unsigned short", "int32": "int", "uint32": "unsigned",
@@ -39,6 +38,9 @@ class CudaWriter(CWriter):
 
     def heading(self) -> Lines:
         yield "// Built with --fmad=false, so that each operation rounds as it does in Python."
+
+    def qualifier(self, function: Function) -> str:
+        return "static __device__ inline "
 
     def space(self, array: Array) -> str:
         return ""

@@ -72,6 +72,10 @@ class GlslWriter(Writer):
         yield "void main() {"
         yield from indented(self._private(in_helpers=False))
 
+    def qualifier(self, function: Function) -> str:
+        """Without it, glslang doesn't look for `exact32` in a `return`."""
+        return "precise " * (bool(function.results) and not function.gives_tuple)
+
     def struct(self, name: str, members: str) -> str:
         return f"struct {name} {{ {members} }};"
 

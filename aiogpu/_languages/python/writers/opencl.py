@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.tree import Array, Atomic
+from aiogpu._languages.python.tree import Array, Atomic, Function
 from aiogpu._languages.python.writers.c_family import CWriter
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
@@ -19,7 +19,6 @@ _SPACES = {"argument": "global ", "shared": "local ", "private": ""}
 class OpenCLWriter(CWriter):
     language = "opencl"
     kernel = "kernel"
-    qualifier = "static inline "
     types: ClassVar = {
         "bool": "bool", "int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort",
         "int32": "int", "uint32": "uint", "int64": "long", "uint64": "ulong",
@@ -39,6 +38,9 @@ class OpenCLWriter(CWriter):
         if any(dtypes.bits(array.stored) == 64 for array in self.usage.atomics):
             yield "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"
             yield "#pragma OPENCL EXTENSION cl_khr_int64_extended_atomics : enable"
+
+    def qualifier(self, function: Function) -> str:
+        return "static inline "
 
     def space(self, array: Array) -> str:
         return _SPACES[array.space]

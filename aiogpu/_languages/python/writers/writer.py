@@ -53,7 +53,6 @@ class Writer(ABC):
     types: ClassVar[dict[str, str]]
     suffixes: ClassVar[dict[str, str]]  # of literals
     unroll: ClassVar[str]
-    qualifier: ClassVar[str] = ""  # of a function
 
     def __init__(
         self,
@@ -88,6 +87,9 @@ class Writer(ABC):
     @abstractmethod
     def entry(self) -> Lines:
         """The kernel's head, and the declarations of its own arrays."""
+
+    @abstractmethod
+    def qualifier(self, function: Function) -> str: ...
 
     @abstractmethod
     def position(self, name: str, axis: int) -> Text: ...
@@ -141,7 +143,7 @@ class Writer(ABC):
         else:
             parameters = [*map(self.declared, function.parameters), *self.passed(function).values()]
             head = f"{self._result(function)} {self.name(function)}({', '.join(parameters)})"
-            lines = [f"{self.qualifier}{head} {{"]
+            lines = [f"{self.qualifier(function)}{head} {{"]
         if function.gives_tuple:
             members = (f"{self.type(each)} item{at};" for at, each in enumerate(function.results))
             lines.insert(0, self.struct(self._result(function), " ".join(members)))
