@@ -25,7 +25,7 @@ on_swiftshader() {
     say "pytest on SwiftShader"
     VK_DRIVER_FILES=$manifest VK_ICD_FILENAMES=$manifest AIOGPU_TEST_DEVICES=vulkan:swiftshader \
         AIOGPU_TEST_LOOPS=asyncio "$venv/bin/pytest" -n 2 -m "not long" \
-        tests/{conformance,robustness,serving} "$@"
+        tests/{conformance,robustness,serving,kernel_language/test_same_answers.py} "$@"
 }
 
 on_sanitizers() {
@@ -91,5 +91,6 @@ on_newest_python() {
     fi
     say "pytest on Python 3.$minor and $("$newest/bin/python" -m pip freeze | grep -i '^numpy=')"
     "$newest/bin/pytest" -n 2 -m "not long" $skip \
-        tests/{conformance,internals,scheduling,serving,threads} "$@"
+        tests/{conformance,internals,scheduling,serving,threads} \
+        tests/kernel_language/test_{launching,translation}.py "$@"
 }

@@ -101,3 +101,10 @@ def test_a_target_is_judged_by_the_ratio_to_the_peer():
     assert Row("b", "w", 20, "GB/s", "peer", 10, at_least=2.5).met is False
     assert Row("b", "w", 11, "ms", at_most=10).met is False
     assert Row("b", "w", 11, "ms").met is None
+
+
+@pytest.mark.backends("vulkan")
+def test_python_kernels_and_operations_give_checked_results(tmp_path):
+    rows = rows_of(SELECTORS["vulkan"], tmp_path, "--only", "python_kernels", "operations")
+    assert Counter(row["peer"] for row in rows)["native"] == 4
+    assert {row["work"].partition(",")[0] for row in rows} >= {"softmax", "sort", "matmul"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
@@ -153,7 +153,8 @@ class PythonKernel(Dispatcher):
 
     def _start(self, engine: Engine, of: Specialisation, local: tuple[int, ...] | None) -> Program:
         machine, limits = machine_of(engine.info), engine.info.limits
-        check_features(engine, of.name, of.parameters, of.forms)
+        names = (f"{of.name}: argument {name!r}" for name in of.parameters)
+        check_features(engine, zip(names, of.forms, strict=False))
         if local is not None and not (
             0 < local[0] * local[1] * local[2] <= limits.max_local_items
             and all(map(int.__le__, local, limits.max_local_size))
@@ -212,14 +213,13 @@ def kernel(function: Callable[..., Any] | None = None, /, *, debug: bool = False
     return make if function is None else make(function)
 
 
-def check_features(
-    engine: Engine, kernel: str, names: Sequence[str], forms: Sequence[Form]
-) -> None:
+def check_features(engine: Engine, forms: Iterable[tuple[str, Form]]) -> None:
+    """Each comes with the words that name it."""
     machine = machine_of(engine.info)
-    for name, form in zip(names, forms, strict=False):
+    for name, form in forms:
         if feature := machine.feature_for(form):
             what = f"{'misaligned ' * form.is_bytewise}{form.type}"
-            raise UnsupportedError(f"{kernel}: argument {name!r}: {machine.lacks(feature, what)}")
+            raise UnsupportedError(f"{name}: {machine.lacks(feature, what)}")
 
 
 def _is_worth_another_try(build: Build) -> bool:

@@ -82,8 +82,9 @@ async def elementwise(
     if out is not None:
         if _is_safe(target := held("`out` of elementwise", out, engine), given) and target is out:
             checked_out(_NAME, out, engine, _shape_of([each[0] for each in layouts if each]))
-            engine.check()
-            planned(_NAME, _into_last, (*layouts, layout_of(target)), known).play([*given, target])
+            planned(_NAME, _into_last, (*layouts, layout_of(target)), known).play(
+                engine, [*given, target]
+            )
             return target
         dtype = target._dtype
     return await carried_out(
@@ -147,7 +148,7 @@ async def _result(engine: Engine, known: _Known, given: Sequence[Any]) -> np.dty
     names = [f"operand {at + 1}" for at in range(len(given))]
     kinds = known.kinds([isinstance(each, View) for each in given])
     forms = [form_of(_NAME, n, a, k or None) for n, a, k in zip(names, given, kinds, strict=True)]
-    check_features(engine, _NAME, names, forms)
+    check_features(engine, ((_NAME, form) for form in forms))
     numbers = [Form(each.type) for each in forms]
     return np.dtype(await result_type(engine, known.capture.describe(), numbers))
 

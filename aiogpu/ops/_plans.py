@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from aiogpu._api.buffer import Buffer
-from aiogpu._api.python_kernel import PythonKernel
+from aiogpu._api.python_kernel import PythonKernel, check_features
 from aiogpu._arguments.array_checks import type_name
 from aiogpu._arguments.indexing import Sizes, packed_strides
+from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
+from aiogpu._languages.python.request import Form
 
 MOST_ELEMENTS = 2**31 - 2**16  # so that an index past the last tile is still an int32
 Layout = tuple[Sizes, Sizes | None, np.dtype[Any]]  # a buffer's shape, strides and dtype
@@ -65,6 +67,8 @@ class Plan:
         self.made: list[tuple[Sizes, np.dtype[Any], int]] = []  # with the bytes of each
         self.result = -1
         self._operands = operands
+        self._types: dict[str, None] = {}
+        self._suits: object = None  # the features that were last found to be enough
         self._steps: list[tuple[Callable[..., object], list[Any], list[Any], int | None]] = []
 
     def empty(self, shape: Sizes, dtype: DTypeLike) -> Array:
@@ -79,7 +83,7 @@ class Plan:
 
     def array(self, base: int, layout: Layout, readonly: bool = False) -> Array:
         shape, strides, dtype = layout
-        type_name(dtype, self.name)
+        self._types[type_name(dtype, self.name)] = None
         if math.prod(shape) > MOST_ELEMENTS:
             raise ArgumentError(
                 f"{self.name} takes and gives up to {MOST_ELEMENTS:,} elements, and the shape "
@@ -93,7 +97,11 @@ class Plan:
     def fill(self, array: Array, value: float) -> None:
         self._add(_fill, [array, value], None)
 
-    def play(self, bases: Sequence[Any]) -> None:
+    def play(self, engine: Engine, bases: Sequence[Any]) -> None:
+        engine.check()
+        if engine.info.features is not self._suits:  # so that no step runs if a later one can't
+            check_features(engine, ((self.name, Form(each, 1)) for each in self._types))
+            self._suits = engine.info.features
         for call, fixed, changing, local in self._steps:
             args = fixed.copy()
             for at, base, layout in changing:

@@ -54,8 +54,7 @@ async def carried_out(plan: Plan, engine: Engine, bases: list[Any], out: Operand
         else:
             made = engine.core.allocate(Buffer, shape, dtype, size) if is_plain else None
         bases.append(made or await empty(engine, shape, dtype))
-    engine.check()
-    plan.play(bases)
+    plan.play(engine, bases)
     result: Buffer = bases[plan.result]
     return result if out is None or out is result else await _delivered(result, out)
 
@@ -113,7 +112,7 @@ async def _delivered(result: Buffer, out: Operand) -> Buffer:
             result = await _delivered(result, await empty(result._engine, out.shape, out.dtype))
         queue_copy(out, result)
         return result
-    planned("`out`", _copy, (layout_of(result), layout_of(out))).play([result, out])
+    planned("`out`", _copy, (layout_of(result), layout_of(out))).play(out._engine, [result, out])
     return out
 
 

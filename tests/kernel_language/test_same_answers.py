@@ -12,12 +12,17 @@ from tests.kernel_language.programs import COUNT
 pytestmark = pytest.mark.anyio
 
 SEEDS = range(int(os.environ.get("AIOGPU_TEST_SEEDS", "4")))
+PROBE = "np.int32(-20001)"  # which tells most types apart
 
 
 def usable_dtypes(gpu):
     """All of them, but on SwiftShader."""
     has_all = {"int64", "float64"} <= gpu.info.features
     return programs.DTYPES if has_all else [np.dtype("i4"), np.dtype("f4")]
+
+
+def stored_as(term, dtypes):
+    return term.values.dtype if term.values.dtype in dtypes else dtypes[0]
 
 
 def program_of_expressions(seed, dtypes):
@@ -30,12 +35,9 @@ def program_of_expressions(seed, dtypes):
     lines.append("    i = lang.index()")
     for at, term in enumerate(terms):
         lines.append(f"    value{at} = {term.text}")
-        lines.append(f"    {term.values.dtype.name}_out[{at}, i] = value{at}")
+        lines.append(f"    {stored_as(term, dtypes).name}_out[{at}, i] = value{at}")
         lines.append(f"    sizes[{at}] = value{at}.dtype.type({PROBE})")
     return made.inputs, terms, "\n".join(lines)
-
-
-PROBE = "np.int32(-20001)"  # which tells most types apart
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -50,7 +52,7 @@ async def test_expressions(gpu, seed, tmp_path):
     )
     results, probes = {dtype: await out.read() for dtype, out in outs.items()}, await sizes.read()
     for at, term in enumerate(terms):
-        np.testing.assert_array_equal(results[term.values.dtype][at], term.values, term.text)
+        np.testing.assert_array_equal(results[stored_as(term, dtypes)][at], term.values, term.text)
         assert probes[at] == np.int32(-20001).astype(term.values.dtype).astype("f4"), term.text
 
 

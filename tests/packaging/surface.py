@@ -30,6 +30,9 @@ def public_members(thing):
 def describe():
     for name in sorted(name for name in vars(aiogpu) if name[0] != "_"):
         thing = getattr(aiogpu, name)
+        if inspect.ismodule(thing):
+            yield from (_function(f"{name}.{each}", getattr(thing, each)) for each in thing.__all__)
+            continue
         if not isinstance(thing, type):
             yield _function(name, thing)
             continue
