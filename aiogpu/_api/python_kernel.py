@@ -19,7 +19,7 @@ from aiogpu._arguments.views import live_on
 from aiogpu._backends.registry import BACKENDS, descriptor_of
 from aiogpu._building.python_kernels import machine_of, usual_machine
 from aiogpu._building.request import Settings
-from aiogpu._core import Dispatcher, lock
+from aiogpu._core import Dispatcher, View, lock
 from aiogpu._engine.builds import Build
 from aiogpu._engine.engine import Engine, all_engines
 from aiogpu._engine.index_checks import Watch, index_checks_of
@@ -40,7 +40,7 @@ class PythonKernel(Dispatcher):
                 "it nearest to the `def`, and write options by name, as in `kernel(debug=True)`"
             )
         functools.update_wrapper(self, function)
-        self._name, self._debug = function.__name__, debug
+        self._function, self._name, self._debug = function, function.__name__, debug
         self._capture = Capture(function)
         self._capture.find_sources()
         code = function.__code__
@@ -49,6 +49,7 @@ class PythonKernel(Dispatcher):
         found = self._signature.parameters.values()
         self._defaults = {p.name: p.default for p in found if p.default is not p.empty}
         self._annotations = annotated_types(function)
+        self._inputs = self._capture.inputs()
         self._is_complete = self._capture.is_whole
         super().__init__(Task, len(self._parameters))
         # Devices keep its builds, so that it keeps no device.
@@ -87,6 +88,13 @@ class PythonKernel(Dispatcher):
         functions = self._completed().describe()
         return translate(Request(functions, self._forms(args), machine, self._debug)).text
 
+    def __reduce__(self) -> Any:
+        """By name, where another process can import it. Else cloudpickle can take the function."""
+        function = self._function
+        if function.__module__ == "__main__" or "<" in function.__qualname__:
+            return PythonKernel, (function, self._debug)
+        return function.__qualname__
+
     def __repr__(self) -> str:
         return f"<aiogpu.kernel {self._name}({', '.join(self._parameters)})>"
 
@@ -95,10 +103,13 @@ class PythonKernel(Dispatcher):
             shape_of(bound(size, {}), local)  # first: a forgotten size puts all else out of place
         program = self._program(args, local)
         build = program._build
-        if not self._debug and (packer := build.packers.get(self._name)) is not None:
+        if (packer := build.packers.get(self._name)) is not None and not self._debug:
             with lock:
                 if packer not in (known := build.engine.array_packers.setdefault(self._key, [])):
                     known.append(packer)
+        if packer is None:
+            pairs = zip(self._parameters, args, strict=False)
+            args = tuple([_as_input(arg) if name in self._inputs else arg for name, arg in pairs])
         return program[self._name](size, *args, local=local)
 
     def _arranged(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -220,6 +231,10 @@ def check_features(engine: Engine, forms: Iterable[tuple[str, Form]]) -> None:
         if feature := machine.feature_for(form):
             what = f"{'misaligned ' * form.is_bytewise}{form.type}"
             raise UnsupportedError(f"{name}: {machine.lacks(feature, what)}")
+
+
+def _as_input(arg: Any) -> Any:
+    return arg._twin(True) if isinstance(arg, View) else arg
 
 
 def _is_worth_another_try(build: Build) -> bool:

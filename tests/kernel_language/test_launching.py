@@ -1,6 +1,7 @@
 """What a kernel in Python takes, how much of it runs, and when it is built."""
 
 import gc
+import pickle
 import weakref
 from typing import NamedTuple
 
@@ -329,3 +330,22 @@ async def test_an_array_past_two_to_the_31_is_refused(gpu):
     await huge[:, -4:].write([[1, 2, 3, 4]])
     copy((4, 1), huge[:, -4:], small)
     assert (await small.read()).tolist() == [[1, 2, 3, 4]]
+
+
+async def test_a_kernel_that_is_building_or_has_failed_leaves_its_inputs_alone(gpu):
+    @aiogpu.kernel
+    def faulty(x, out):
+        """Of x, into out."""
+        out[0] = x[0] + [1]
+
+    x, out = await gpu.array(np.float32([7])), await gpu.zeros(1, "f4")
+    task = faulty(1, x, out)
+    with pytest.raises(aiogpu.BuildError, match=r"test_launching.py:\d+:25"):
+        await task
+    assert (await x.read()).tolist() == [7]
+    with pytest.raises(aiogpu.BuildError):
+        await out.read()
+
+
+def test_a_kernel_in_a_module_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(axpy)) is axpy

@@ -181,3 +181,22 @@ def test_nvrtc_takes_the_text(tmp_path):
             (signature,) = bench.build(made.text, options=made.options).signatures.values()
             values = [each.name for each in signature.parameters if each.kind == "value"]
             assert values == [field.name for field in made.fields]
+
+
+@pytest.mark.parametrize(
+    ("line", "inputs"),
+    [
+        ("x[i] = grid[i, len(grid) - 1] + grid.size  # not grid", {"grid"}),
+        ("x[i] += grid[i, 0]", {"grid"}),
+        ("n, grid[0, int(x[i])] = 1, 2", {"x"}),
+        ("x[i], grid[\n0, 0\n] = 1, 2", set()),
+        ("(grid)[0, 0] = x[0]", {"x"}),
+        ("other = x; other[0] = grid[0, 0]", {"grid"}),
+        ("lang.atomic_add(\nx, 0, grid[0, 0])", {"grid"}),
+        ("größe = 1; x[0] = 1", set()),
+    ],
+)
+def test_inputs_are_told_before_the_translation(line, inputs, tmp_path):
+    entry = programs.load(tmp_path, "glance", f"{AROUND}    {line}\n").entry
+    (capture := Capture(entry)).find_sources()
+    assert capture.inputs() & {"x", "grid"} == inputs

@@ -17,6 +17,7 @@ import numpy as np
 
 from aiogpu._errors import BuildError
 from aiogpu._languages.python.dtypes import ALL
+from aiogpu._languages.python.inputs import only_read
 from aiogpu._languages.python.library import raw
 
 # What a name means. The first item says which kind of thing it is.
@@ -72,6 +73,10 @@ class Capture:
                 self._lines.append(None)
         if self._lines[0] is None:
             raise BuildError(no_source(self._functions[0].__name__))
+
+    def inputs(self) -> set[str]:
+        """After `find_sources`."""
+        return only_read(self._functions[0].__code__, self._lines[0] or ())
 
     def describe(self) -> list[dict[str, Any]]:
         """After `find_sources`."""
