@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
@@ -78,7 +79,7 @@ class Buffer(Resource):
                 )
         view = indexed(self, index)
         if not view._shape:
-            view.__class__ = _Element
+            view.__class__ = Element
         return view
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
@@ -184,12 +185,20 @@ class Buffer(Resource):
         return pattern
 
 
-class _Element(Buffer):
-    """What NumPy would give as a number, and so might be tested as one."""
+class Element(Buffer):
+    """What NumPy would give as a number, and so might be taken for one."""
 
     __slots__ = ()
+    __hash__ = Buffer.__hash__
 
     def __bool__(self) -> bool:
-        if not self._shape:
-            raise ArgumentError("this element is on the device; use `await buffer[index].read()`")
-        return True
+        return bool(self._shape) or self._refuse()
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if isinstance(other, Number) and not self._shape else self is other
+
+    def __float__(self) -> float:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ArgumentError("this number is on the device; `await` its `read()` first")

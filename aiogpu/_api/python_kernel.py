@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from aiogpu._api.kernel import Kernel
 from aiogpu._api.program import Program
@@ -73,20 +73,29 @@ class PythonKernel(Dispatcher):
 
     def build(self, /, *args: Any, local: Local = None, **named: Any) -> Program:
         """Starts building for such arguments, unless that has begun, and returns the program."""
-        return self._program(self._arranged(args, named), local)
+        return self._program(self._arranged(args, named, False), local)
 
     def source(self, backend: str, /, *args: Any, **named: Any) -> str:
-        """The text that is built on that backend for such arguments. It is made in this call."""
+        """The text that is built on that backend for such arguments. It is made in this call.
+
+        NumPy arrays may stand for buffers.
+        """
         from aiogpu._languages.python.translation import translate
 
         if backend not in BACKENDS:
             raise ArgumentError(f"`backend` is one of {list(BACKENDS)}, not {backend!r}")
-        args = self._arranged(args, named)
+        args = self._arranged(args, named, False)
         infos = [view._engine.info for view in views_in(args)]
         is_open = infos and infos[0].backend == backend
         machine = machine_of(infos[0]) if is_open else usual_machine(backend)
-        functions = self._completed().describe()
-        return translate(Request(functions, self._forms(args), machine, self._debug)).text
+        functions, forms = self._completed().describe(), self._forms(args, on_host=True)
+        return translate(Request(functions, forms, machine, self._debug)).text
+
+    def __getitem__(self, sizes: object) -> NoReturn:
+        raise ArgumentError(
+            f"launch it as `{self._name}(size, ..., local=threads)`, where `size` counts all the "
+            "work-items, and not their groups"
+        )
 
     def __reduce__(self) -> Any:
         """By name, where another process can import it. Else cloudpickle can take the function."""
@@ -112,7 +121,9 @@ class PythonKernel(Dispatcher):
             args = tuple([_as_input(arg) if name in self._inputs else arg for name, arg in pairs])
         return program[self._name](size, *args, local=local)
 
-    def _arranged(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _arranged(
+        self, args: tuple[Any, ...], named: Mapping[str, Any], has_size: bool = True
+    ) -> tuple[Any, ...]:
         rest = self._parameters[len(args) :]
         if len(args) <= len(self._parameters) and all(name in rest for name in named):
             given = {**self._defaults, **named}
@@ -121,13 +132,15 @@ class PythonKernel(Dispatcher):
         try:
             self._signature.bind(*args, **named)
         except TypeError as error:
-            usage = ", ".join(["size", *self._parameters])
-            raise ArgumentError(f"{self._name}: {error}; call it as ({usage})") from None
+            usage = ", ".join([*["size"] * has_size, *self._parameters])
+            raise ArgumentError(f"{self._name}: {error}; it takes ({usage})") from None
         return args[: len(self._parameters)]  # it has `*` or `**`, which its build refuses
 
-    def _forms(self, args: tuple[Any, ...]) -> tuple[Form, ...]:
+    def _forms(self, args: tuple[Any, ...], on_host: bool = False) -> tuple[Form, ...]:
         pairs = zip(self._parameters, args, strict=False)
-        return tuple([form_of(self._name, n, a, self._annotations.get(n)) for n, a in pairs])
+        return tuple(
+            [form_of(self._name, n, a, self._annotations.get(n), on_host) for n, a in pairs]
+        )
 
     def _completed(self) -> Capture:
         if not self._is_complete:

@@ -18,6 +18,7 @@ from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.request import Form, Translation
 from aiogpu._languages.signature import Parameter, Signature, Type
+from aiogpu._log import logger
 
 FAULTS = "<faults>"  # the keyword by which a debug kernel is given its place to note them
 MOST_ELEMENTS = 2**31 - 1
@@ -25,8 +26,12 @@ _NAMES = {np.dtype(name): name for name in dtypes.ALL}
 _IN_PYTHON: dict[str, type] = {"bool": bool, "int32": int, "float32": float}
 
 
-def form_of(kernel: str, name: str, arg: Any, annotation: str | None) -> Form:
+def form_of(
+    kernel: str, name: str, arg: Any, annotation: str | None, on_host: bool = False
+) -> Form:
     arg = arg.value if type(arg) is Slot else arg
+    if on_host and isinstance(arg, np.ndarray) and arg.ndim:
+        return Form(type_name(arg.dtype, "a kernel in Python"), arg.ndim)
     try:
         if isinstance(arg, View):
             return _form_of_buffer(arg, annotation)
@@ -77,8 +82,10 @@ def _converted(value: Any, type_: str) -> bytes:
     try:
         packed = values.pack(value, _scalar(own))
     except Misfit as misfit:
-        cure = "; a NumPy scalar such as `np.int64(value)` has a type of its own"
-        raise Misfit(f"{misfit}{cure * ('range' in str(misfit))}") from None
+        cure = (
+            ". For another type, annotate it, or record or launch it with one such as np.int64(1)"
+        )
+        raise Misfit(f"{misfit}{cure}") from None
     return np.frombuffer(packed, own).astype(dtypes.passed_as(type_)).tobytes()
 
 
@@ -160,6 +167,15 @@ class ArrayChecks(Checks):
     def value(self, index: int, arg: Any, reached: list[View] | None) -> bytes:
         with self._blaming(index, arg):
             return _converted(arg, self._translated.of.forms[index].type)
+
+    def warn_of_size(self, size: Any) -> None:
+        logger().warning(
+            "a launch's size has other dimensions than its kernel's index",
+            kernel=self.signature.name,
+            size=hosts.shown(size),
+            dimensions=self._translated.translation.dimensions,
+            cure="a size counts work-items along each axis, x first; a group's goes in `local=`",
+        )
 
     def _offsets(self, native: Signature) -> tuple[dict[str, int], int, bool]:
         """Of the values, which Vulkan takes in a uniform block if there are many."""

@@ -70,7 +70,7 @@ def _basic(item: Any, index: Any) -> Any:
         return operator.index(item)
     raise ArgumentError(
         f"a buffer can't be indexed by {shown(index)}: it takes ints, slices, `...` and None. "
-        "Lists, arrays and masks need a kernel, or a `read` first"
+        "Lists, arrays and masks need `ops.take`, a kernel, or a `read` first"
     )
 
 

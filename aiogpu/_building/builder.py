@@ -111,7 +111,8 @@ class Builder:
             job._adapt = lambda kernels: adapt(next(iter(kernels.values())), made)
             source = Source(made.text, language=made.language, options=tuple(made.options))
             unit = identify(read_bundle(source, backend), backend, self._device_key)
-            return await self._program(job, [unit], settings, link=False)
+            outcome = await self._program(job, [unit], settings, link=False)
+            return replace(outcome, warnings=(*made.warnings, *outcome.warnings))
 
         return self._start(BuildHandle(listener), work)
 

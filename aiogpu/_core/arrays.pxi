@@ -33,6 +33,7 @@ cdef class ArrayPacker(Packer):
     cdef object local  # that it was built for, where that matters
     cdef int64_t usual[3]
     cdef int exact_axes
+    cdef int dimensions  # that it asks about; 0 once a size with others has been warned of
     cdef bint has_barrier, has_block, can_fold
 
     def lay_out(self, forms, fields, bound, translation, local, bint has_block):
@@ -58,6 +59,7 @@ cdef class ArrayPacker(Packer):
             self.can_fold |= field.source == FROM_FOLDED
             self.field_count += 1
         self.local, self.usual, self.has_block = local, translation.local, has_block
+        self.dimensions = translation.dimensions
         self.exact_axes, self.has_barrier = translation.exact_axes, translation.has_barrier
         while not self.bounds.fixed[0] and product(self.usual) > self.bounds.max_local_items:
             self.usual[self.usual[1] > 1] //= 2
@@ -206,6 +208,10 @@ cdef class ArrayPacker(Packer):
         cdef bint folds = False
         cdef int64_t total, each
         cdef int axis
+        if self.dimensions and shape.dimensions != self.dimensions and not shape.counts_groups:
+            if shape.dimensions < self.dimensions or shape.size[self.dimensions] > 1:
+                self.dimensions = 0
+                self.checks.warn_of_size(size)
         if not shape.local_dimensions:
             if self.has_barrier or shape.counts_groups:
                 self.refuse("no_local", -1, size)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._api.allocating import empty
-from aiogpu._api.buffer import Buffer
+from aiogpu._api.buffer import Buffer, Element
 from aiogpu._api.resource import queue_copy
 from aiogpu._arguments import hosts, values
 from aiogpu._arguments.indexing import Sizes, overlap
@@ -53,10 +53,14 @@ async def carried_out(plan: Plan, engine: Engine, bases: list[Any], out: Operand
             made = _as_target(plan.name, out, engine, shape, dtype, bases[:operands])
         else:
             made = engine.core.allocate(Buffer, shape, dtype, size) if is_plain else None
-        bases.append(made or await empty(engine, shape, dtype))
+        bases.append(await empty(engine, shape, dtype) if made is None else made)
     plan.play(engine, bases)
     result: Buffer = bases[plan.result]
-    return result if out is None or out is result else await _delivered(result, out)
+    if out is not None:
+        return result if out is result else await _delivered(result, out)
+    if not result._shape:
+        result.__class__ = Element
+    return result
 
 
 def held(name: str, given: Any, engine: Engine | None) -> Buffer:

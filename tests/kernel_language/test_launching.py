@@ -288,7 +288,7 @@ async def test_bad_launches(gpu):
     await reverse_groups.build(x, local=64)
     for call, message in [
         (lambda: axpy(x, x, 1.0), "the launch size, which comes first"),
-        (lambda: axpy(1, x), r"missing a required argument: 'x'; call it as \(size, y, x, a\)"),
+        (lambda: axpy(1, x), r"missing a required argument: 'x'; it takes \(size, y, x, a\)"),
         (lambda: axpy(1, x, x, b=2), "unexpected keyword argument 'b'"),
         (lambda: axpy(1, x, np.ones(3)), "'x' must be a buffer or a real number.*gpu.array"),
         (lambda: axpy(1, 1, 2), "needs a buffer"),
@@ -305,6 +305,8 @@ async def test_bad_launches(gpu):
         (lambda: reverse_groups(64, x), "has a barrier, and so needs the size of a group"),
         (lambda: reverse_groups(100, x, local=64), "64 doesn't divide the size 100"),
         (lambda: axpy.source("metal", x, x), "`backend` is one of"),
+        (lambda: axpy[1, 64](x, x), "launch it as"),
+        (lambda: axpy.build(1, x, x, 1.0), r"it takes \(y, x, a\)"),
         (lambda: aiogpu.kernel(len), "plain Python function"),
         (lambda: lang.index(), "works only on a device"),
     ]:
@@ -349,3 +351,48 @@ async def test_a_kernel_that_is_building_or_has_failed_leaves_its_inputs_alone(g
 
 def test_a_kernel_in_a_module_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(axpy)) is axpy
+
+
+SOBEL = ((-1, 0, 1), (-2, 0, 2), (-1, 0, 1.5))
+
+
+async def test_constant_tuples_take_any_index(gpu):
+    @aiogpu.kernel
+    def table(out):
+        row = lang.private(3, "f8")
+        for x in range(3):
+            row[x] = SOBEL[lang.index()][x] * out[0, 0].dtype.type(0.1)
+        for x in range(3):
+            out[lang.index(), x] = row[x]
+
+    out = await gpu.zeros((3, 3), "f8")
+    await table(3, out)
+    np.testing.assert_array_equal(await out.read(), np.array(SOBEL) * 0.1)
+
+
+async def test_a_size_of_other_dimensions_is_warned_of_once(gpu, logs):
+    x = await gpu.zeros((4, 4), "f4")
+    for size in (4, (4, 1)):
+        await axpy(size, x[0], x[1])
+    assert not [each for each in logs if each["log_level"] == "warning"]
+    for _ in range(2):
+        await axpy((2, 4), x[0], x[1])
+        await copy(4, x, x)
+    assert [each["kernel"] for each in logs if each["log_level"] == "warning"] == ["axpy", "copy"]
+
+
+async def test_a_return_ahead_of_a_barrier_is_warned_of(gpu, logs):
+    @aiogpu.kernel
+    def early(x):
+        if lang.index() >= x.size:
+            return
+        lang.barrier()
+
+    await early.build(await gpu.zeros(4, "f4"))
+    (warning,) = [each for each in logs if each["log_level"] == "warning"]
+    assert warning["program"] == "early" and "guard the loads and stores" in warning["event"]
+
+
+def test_the_source_needs_no_device():
+    text = axpy.source("cuda", np.ones(3, "f8"), np.ones(3, "i2"))
+    assert "double *y_" in text and "const short *x_" in text

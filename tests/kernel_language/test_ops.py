@@ -218,3 +218,21 @@ async def test_bad_input_is_refused_and_spoils_nothing(gpu, call, message):
     with pytest.raises(aiogpu.Error, match=message):
         await call(x)
     assert not (await x.read()).any()
+
+
+async def test_a_result_is_not_taken_for_a_number(gpu):
+    x, totals = await gpu.array(np.float32([1, 2])), await gpu.zeros(2, "f4")
+    total = await ops.sum(x)
+    for mistake in (bool, float, lambda each: each == 3):
+        with pytest.raises(aiogpu.ArgumentError, match="on the device"):
+            mistake(total)
+    await ops.sum(await ops.elementwise(lambda a, b: a * b, x, total), out=totals[1])
+    assert (await totals.read()).tolist() == [0, 9]
+
+
+async def test_no_operation_is_warned_of(gpu, logs):
+    x = await gpu.array(normal(70, 3000))
+    for operation in (ops.sum, ops.argmax, ops.cumsum, ops.sort, ops.softmax, ops.transpose):
+        await result(operation(x))
+    await result(ops.histogram(x, 4, (0, 1)))
+    assert not [each for each in logs if each["log_level"] == "warning"]

@@ -200,3 +200,17 @@ def test_inputs_are_told_before_the_translation(line, inputs, tmp_path):
     entry = programs.load(tmp_path, "glance", f"{AROUND}    {line}\n").entry
     (capture := Capture(entry)).find_sources()
     assert capture.inputs() & {"x", "grid"} == inputs
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_suspect"),
+    [
+        (["if x[i] > 0: lang.barrier()"], True),
+        (["for k in range(n):", "    lang.barrier()", "    if k > i: return"], True),
+        (["if lang.group_index() > n: return", "lang.barrier()"], False),
+        (["lang.barrier()", "if i > n: return", "x[i] = 0"], False),
+    ],
+)
+def test_a_barrier_that_some_may_miss(lines, is_suspect, tmp_path):
+    module = programs.load(tmp_path, "missed", AROUND + "".join(f"    {each}\n" for each in lines))
+    assert bool(translated(module.entry).warnings) == is_suspect

@@ -54,7 +54,7 @@ def element(frame: Frame, array: Array, index: Value) -> Element:
         if dtypes.is_float(at.type):
             raise RefusalError(
                 f"an index must be an integer, and this is a {at.type}; divide with `//`, or cast "
-                "it with `np.int32`"
+                "it with `np.int32`. A variable is a float throughout if it is ever given one"
             )
         if frame.unit.faults is not None and not frame.definition.is_ours:
             # In a variable, as GLSL refuses a constant that is out of range.

@@ -55,9 +55,11 @@ def adopt(frame: Frame, value: Expression, type_: str) -> Expression:
         if not holds(type_, number) or (
             is_float(type_) and abs(number) != math.inf == abs(_rounded(number, type_))
         ):
+            wider = "float64" if is_float(type_) else own_type(value)
+            wider = "uint32" if wider == "int64" and holds("uint32", number) else wider
             raise RefusalError(
-                f"{number} doesn't fit {type_}, the type that it takes here; cast it or the other "
-                "side, as in `np.int64(value)` or `np.float64(value)`"
+                f"{number} doesn't fit {type_}, the type that it takes here; cast the other side, "
+                f"as in `np.{wider}(value)`"
             )
     return cast(frame, value, type_)
 

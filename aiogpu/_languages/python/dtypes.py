@@ -9,6 +9,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 FLOATS = ("float16", "float32", "float64")
 ALL = ("bool", *INTEGERS, *FLOATS)
 LITERALS = ("int", "float")
+SPELLINGS = {each: name for name in ALL for each in (name, np.dtype(name).str[1:])}
 _BITS = {name: 8 * np.dtype(name).itemsize for name in ALL}
 
 

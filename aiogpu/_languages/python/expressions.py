@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from aiogpu._languages.python import arrays, builtin_calls, dtypes, operators
-from aiogpu._languages.python.casts import adopt, cast, own_type, truth
+from aiogpu._languages.python.casts import adopt, cast, own_type, settled, truth
 from aiogpu._languages.python.definitions import (
     Builtin,
     Definition,
@@ -47,6 +47,16 @@ _CURES: dict[type | tuple[type, ...], str] = {
     ast.Match: "use `if` and `elif`",
     ast.NamedExpr: "assign in a statement of its own",
     (ast.Is, ast.IsNot, ast.In, ast.NotIn): "compare with `==`, `<` and the like",
+}
+_IN_PLACE_OF = {
+    **{name: f"`math.{name}`" for name in dir(math)},
+    **dict.fromkeys(("zeros", "empty", "array"), "`lang.private(shape, dtype)`"),
+    **dict.fromkeys(("clip", "minimum", "maximum"), "`min` and `max`"),
+    **dict.fromkeys(("round", "rint"), "`math.floor(value + 0.5)`"),
+    "abs": "`abs`",
+    "divmod": "`//` and `%`",
+    "where": "`a if test else b`",
+    "print": "a buffer for what you want to see",
 }
 Lazy = Callable[[], Value]
 
@@ -121,10 +131,12 @@ class Expressions(Frame):
                 return Constant(type(value).__name__, value)
             case ast.Constant(None):
                 return None
+            case ast.Constant(str() as text) if text in dtypes.SPELLINGS:
+                return DType(dtypes.SPELLINGS[text])
             case ast.Constant(other):
+                cure = f"; write `math.{other!s}`" * (other in ("inf", "nan"))
                 raise RefusalError(
-                    f"a kernel has only real numbers, and no {type(other).__name__}"
-                    + "; name a dtype as `np.float32`" * isinstance(other, str)
+                    f"a kernel has only real numbers, and no {type(other).__name__}{cure}"
                 )
             case ast.Name(name):
                 return self._named(name)
@@ -190,6 +202,10 @@ class Expressions(Frame):
                 raise RefusalError(
                     f"an array has `shape`, `size`, `ndim` and `dtype`, not {name!r}"
                 )
+            case Builtin("lang.atomic"), _:
+                raise RefusalError(f"write it as `lang.atomic_{name}`")
+            case Expression(), "astype":
+                raise RefusalError("cast a number by calling the type, as in `np.int32(value)`")
         raise RefusalError(f"{title(owner)} has no {name!r} that a kernel can use")
 
     def _item(self, owner: Value, index: Value) -> Value:
@@ -197,10 +213,24 @@ class Expressions(Frame):
             return arrays.load(self, arrays.element(self, owner, index))
         if not isinstance(owner, tuple):
             raise RefusalError(f"{title(owner)} can't be indexed; pass it as a buffer")
+        if isinstance(index, Expression) and not isinstance(index, Constant) and owner:
+            if dtypes.is_float(index.type):
+                raise RefusalError("an index must be an integer; divide with `//`, or cast it")
+            return self._picked(owner, self.once(settled(self, index)), 0)
         at = constant_integer(index, "an index into a tuple")
         if not -len(owner) <= at < len(owner):
             raise RefusalError(f"index {at} is outside this tuple of {len(owner)}")
         return owner[at]
+
+    def _picked(self, items: tuple[Value, ...], index: Expression, first: int) -> Value:
+        """By bisection, which vanishes where a loop is unrolled."""
+        if (half := len(items) // 2) == 0:
+            return items[0]
+        return self._choice(
+            operators.compare(self, "<", index, Constant("int", first + half)),
+            partial(self._picked, items[:half], index, first),
+            partial(self._picked, items[half:], index, first + half),
+        )
 
     def _call(self, node: ast.Call) -> Value:
         function = self.value(node.func)
@@ -208,11 +238,10 @@ class Expressions(Frame):
             raise RefusalError("a kernel can't unpack arguments with `**`")
         if not isinstance(function, Builtin | Definition | DType):
             name = ast.unparse(node.func)
-            last = name.rpartition(".")[2]
-            cure = f"use `math.{last}`" if hasattr(math, last) else (
-                "it can call `math`'s and `lang`'s functions, `abs`, `min`, `max`, NumPy's types, "
-                "and plain Python functions"
-            )  # fmt: skip
+            cure = "use " + _IN_PLACE_OF.get(
+                name.rpartition(".")[2],
+                "`math`, `lang`, `abs`, `min`, `max`, NumPy's types or a plain Python function",
+            )
             raise RefusalError(f"a kernel can't call `{name}`; {cure}")
         values = self._values([*node.args, *(each.value for each in node.keywords)])
         given = values[: len(node.args)]
@@ -226,6 +255,7 @@ class Expressions(Frame):
 
     def _chain(self, left: Expression, rest: list[tuple[ast.cmpop, ast.expr]]) -> Expression:
         (sign, node), *rest = rest
+        sign_of(sign)
         left, right = map(number, self.in_order([lambda: left, partial(self.number, node)]))
         if not rest:
             return operators.compare(self, sign_of(sign), left, right)

@@ -70,7 +70,9 @@ class Translation:
     written: Sequence[int]
     local: Sequence[int]  # for a launch that names none
     exact_axes: int  # along the others, a group must divide the size
+    dimensions: int  # the most that it asks `lang` about
     has_barrier: bool
+    warnings: Sequence[str]
     sites: Sequence[tuple[str, str, int]]  # of each check: its place in words, the array, the axis
 
 

@@ -129,7 +129,10 @@ class Body(Variables):
                     self.bind(name, value)
                 case ast.Tuple(targets):
                     if not isinstance(value, tuple) or len(value) != len(targets):
-                        raise RefusalError(f"{title(value)} can't go to {len(targets)} names")
+                        raise RefusalError(
+                            f"{title(value)} can't go to {len(targets)} names; `lang` gives that "
+                            f"many as in `lang.index({len(targets)})`"
+                        )
                     for each, item in zip(targets, value, strict=True):
                         self._assign(each, item)
                 case ast.Subscript():

@@ -9,6 +9,7 @@ from aiogpu._languages.diagnostics import format_diagnostic
 from aiogpu._languages.python import arrays, dtypes, functions, geometry
 from aiogpu._languages.python.capture import Capture
 from aiogpu._languages.python.definitions import Definition, RefusalError, Value, first_definition
+from aiogpu._languages.python.divergence import may_diverge
 from aiogpu._languages.python.expressions import parameters_of
 from aiogpu._languages.python.frame import Frame, Unit
 from aiogpu._languages.python.library import elementary, floats, integers, memory
@@ -27,6 +28,10 @@ from aiogpu._languages.python.usage import Usage
 from aiogpu._languages.python.writers import WRITERS
 
 _Sources = dict[Variable, Field]
+_DIVERGENT = (
+    "a test of the work-item's index keeps it from a barrier, or returns ahead of one. Unless "
+    "whole groups go the same way, results are wrong: guard the loads and stores instead"
+)
 
 
 def translate(request: Request) -> Translation:
@@ -45,7 +50,9 @@ def translate(request: Request) -> Translation:
             for index, name in enumerate(parameters_of(definition))
         }
         entry = functions.instance(unit, definition, arguments, [])
-        has_barrier = Usage(entry).has_barrier
+        has_barrier = (usage := Usage(entry)).has_barrier
+        indices = (v for (name, _), v in unit.geometry.items() if name in ("index", "local_index"))
+        is_suspect = has_barrier and may_diverge(usage, indices)
         entry.body[:0] = geometry.opening(unit, has_barrier)
         usage = Usage(entry)
         _check_memory(unit, usage)
@@ -69,7 +76,9 @@ def translate(request: Request) -> Translation:
         written=[places[array] for array in buffers if array in usage.written],
         local=local,
         exact_axes=geometry.exact_axes(unit, has_barrier),
+        dimensions=unit.dimensions,
         has_barrier=has_barrier,
+        warnings=[_DIVERGENT] * is_suspect,
         sites=[
             (f"{place.file}:{place.line}\n    {(place.source_line or '').strip()}", array, axis)
             for place, array, axis in unit.sites
