@@ -33,6 +33,8 @@ Local = int | tuple[int, ...] | None
 class PythonKernel(Dispatcher):
     """From `@aiogpu.kernel`. Calling it queues a launch on the device that holds its buffers."""
 
+    _fills = False  # whether each launch writes all of the arrays that it only writes
+
     def __init__(self, function: Callable[..., Any], debug: bool) -> None:
         if not isinstance(function, FunctionType):
             raise ArgumentError(
@@ -48,6 +50,11 @@ class PythonKernel(Dispatcher):
         self._signature = inspect.signature(function, follow_wrapped=False)
         found = self._signature.parameters.values()
         self._defaults = {p.name: p.default for p in found if p.default is not p.empty}
+        if "local" in (*self._defaults, *self._parameters[code.co_argcount :]):
+            raise ArgumentError(
+                f"{self._name}: a launch takes `local=` for the size of a group; rename that "
+                "parameter"
+            )
         self._annotations = annotated_types(function)
         self._inputs = self._capture.inputs()
         self._is_complete = self._capture.is_whole
@@ -163,9 +170,15 @@ class PythonKernel(Dispatcher):
         key = forms, sizes and (*sizes, 1, 1)[:3]
         programs: dict[object, Program] = engine.python_programs.setdefault(self._key, {})
         if (program := programs.get(key)) is None or _is_worth_another_try(program._build):
-            annotated = frozenset(self._annotations)
             of = Specialisation(
-                self._name, self._parameters, forms, annotated, self._defaults, self._debug, local
+                self._name,
+                self._parameters,
+                forms,
+                frozenset(self._annotations),
+                self._defaults,
+                self._debug,
+                self._fills,
+                local,
             )
             program = programs[key] = self._start(engine, of, key[1])
         return program
@@ -217,14 +230,16 @@ class _CheckedKernel(Kernel):
         recorder.script.watches.append(watch)
         return task
 
-    def _describe(self, site: int, index: int, length: int) -> str:
+    def _describe(self, site: int, index: int, length: int) -> str | None:
         checks = self._build.loaded[self._name][0]
         assert isinstance(checks, ArrayChecks)
-        place, array, axis = checks.sites[site - 1]
-        return (
-            f"{self._name}: index {index} is out of range for axis {axis} of {array!r}, whose "
-            f"length is {length}, at {place}"
-        )
+        for number, place, array, axis in checks.sites:
+            if number == site:
+                return (
+                    f"{self._name}: index {index} is out of range for axis {axis} of {array!r}, "
+                    f"whose length is {length}, at {place}"
+                )
+        return None
 
 
 @overload

@@ -13,7 +13,7 @@ from aiogpu._arguments.slots import Slot
 from aiogpu._arguments.values import Misfit
 from aiogpu._arguments.views import live, live_on
 from aiogpu._backends.seam import LoadedKernel, value_places
-from aiogpu._core import READ, UPDATE, ArrayPacker, Code, Memory, Packer, View
+from aiogpu._core import OVERWRITE, READ, UPDATE, ArrayPacker, Code, Memory, Packer, View
 from aiogpu._errors import ArgumentError, ClosedError, UnsupportedError
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.request import Form, Translation
@@ -104,6 +104,7 @@ class Specialisation:
     annotated: frozenset[str]
     defaults: Mapping[str, Any]
     debug: bool
+    fills: bool  # what it only writes is then good again, if it was spoiled
     local: Any  # as the caller wrote it, where it is built in
 
 
@@ -157,10 +158,10 @@ class ArrayChecks(Checks):
             self, self._engine, kernel, None, rules, size, self._backend, self._trailing, Sampler
         )
         fields = [(*field[1:], offsets[field.name]) for field in translation.fields]
-        bound = [
-            (index % len(forms), UPDATE if index in translation.written and index >= 0 else READ)
-            for index in translation.bound
-        ]
+        uses = dict.fromkeys(translation.written, UPDATE) | {-1: READ}
+        if of.fills:
+            uses |= dict.fromkeys(uses.keys() - {-1, *translation.read}, OVERWRITE)
+        bound = [(index % len(forms), uses.get(index, READ)) for index in translation.bound]
         packer.lay_out(forms, fields, bound, translation, of.local, has_block)
         return packer
 

@@ -29,7 +29,8 @@ _WORD = np.dtype("i4")
 
 class Watch(NamedTuple):
     slot: View
-    describe: Callable[[int, int, int], str]  # from the number of a check, the index and the length
+    # From the number of a check, the index and the length. None if it is another kernel's check.
+    describe: Callable[[int, int, int], str | None]
 
 
 class IndexChecks:
@@ -86,8 +87,9 @@ class IndexChecks:
         except Error as trouble:
             faults, error = {}, trouble
         for check, op, watches in due:
-            met = (w.describe(*faults[w.slot._start]) for w in watches if w.slot._start in faults)
-            cause = error or next(map(BadIndexError, met), None)
+            met = [w.describe(*faults[w.slot._start]) for w in watches if w.slot._start in faults]
+            words = next(filter(None, met), "an index is out of range")
+            cause = error or (BadIndexError(words) if met else None)
             with lock:
                 exact = outline(op.name, "launch", _outputs(op))
                 self._engine.core.resolve(check, exact, cause and Failure(cause, check))

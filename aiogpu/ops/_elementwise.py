@@ -18,7 +18,7 @@ from aiogpu._core import View
 from aiogpu._engine.builds import result_type
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
-from aiogpu._languages.python.capture import Capture, annotated_types, is_built_in
+from aiogpu._languages.python.capture import Capture, Described, annotated_types, is_built_in
 from aiogpu._languages.python.request import Form
 from aiogpu._log import logger
 from aiogpu.ops._mapping import Kinds, apply, defined, mapping
@@ -34,8 +34,7 @@ _MANY_VERSIONS = 8  # of one function, with other constants
 class _Known:
     """One function, with the constants that it had."""
 
-    latest: FunctionType  # that was seen to have them
-    capture: Capture
+    function: Described
     annotations: list[str]  # of its parameters, in order
     kernels: dict[tuple[Kinds, int], PythonKernel] = field(default_factory=dict)
     results: dict[tuple[object, ...], np.dtype[Any]] = field(default_factory=dict)
@@ -46,7 +45,7 @@ class _Known:
 
     def kernel(self, kinds: Kinds, ndim: int) -> PythonKernel:
         if (kinds, ndim) not in self.kernels:
-            self.kernels[kinds, ndim] = mapping(_NAME, self.latest, kinds, ndim)
+            self.kernels[kinds, ndim] = mapping(_NAME, self.function, kinds, ndim)
         return self.kernels[kinds, ndim]
 
 
@@ -75,10 +74,9 @@ async def elementwise(
     if engine is None:
         raise ArgumentError("elementwise takes a function, and then at least one buffer")
     function = fn if type(fn) is FunctionType else _calling(fn, len(given))
-    # Asked again after the wait, since another task may have changed the function's constants.
-    key = (engine.info.uuid, engine.info.backend, *types)
-    while (dtype := (known := _known_as(function)).results.get(key)) is None:
-        known.results[key] = await _result(engine, known, given)
+    known, key = _known_as(function), (engine.info.uuid, engine.info.backend, *types)
+    if (dtype := known.results.get(key)) is None:
+        dtype = known.results[key] = await _result(engine, known, given)
     if out is not None:
         if _is_safe(target := held("`out` of elementwise", out, engine), given) and target is out:
             checked_out(_NAME, out, engine, _shape_of([each[0] for each in layouts if each]))
@@ -131,7 +129,8 @@ def _known_as(fn: FunctionType) -> _Known:
     if (known := _known.get(key := capture.key())) is None:
         capture.find_sources()
         annotations, names = annotated_types(fn), code.co_varnames[: code.co_argcount]
-        known = _known[key] = _Known(fn, capture, [annotations.get(name, "") for name in names])
+        types = [annotations.get(name, "") for name in names]
+        known = _known[key] = _Known(Described(capture.describe()), types)
         if len(_known) > _KEPT:
             _known.pop(next(iter(list(_known))), None)
         if sum(other[0][0] == code for other in list(_known)) == _MANY_VERSIONS:
@@ -140,7 +139,6 @@ def _known_as(fn: FunctionType) -> _Known:
                 function=f"{code.co_filename}:{code.co_firstlineno}",
                 cure="pass what changes as an operand: elementwise(lambda x, k: x * k, x, k)",
             )
-    known.latest = fn
     return known
 
 
@@ -150,7 +148,7 @@ async def _result(engine: Engine, known: _Known, given: Sequence[Any]) -> np.dty
     forms = [form_of(_NAME, n, a, k or None) for n, a, k in zip(names, given, kinds, strict=True)]
     check_features(engine, ((_NAME, form) for form in forms))
     numbers = [Form(each.type) for each in forms]
-    return np.dtype(await result_type(engine, known.capture.describe(), numbers))
+    return np.dtype(await result_type(engine, known.function.functions, numbers))
 
 
 def _calling(fn: Any, count: int) -> Any:

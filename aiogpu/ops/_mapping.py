@@ -10,13 +10,13 @@ import numpy as np
 from aiogpu import lang
 from aiogpu._api.python_kernel import PythonKernel, kernel
 from aiogpu._building.keys import digest
+from aiogpu._languages.python.capture import Described
 from aiogpu.ops._layouts import GROUP, broadcast, ceil_div, merged
 from aiogpu.ops._plans import Array, Given, Plan
 
 EACH = 4  # elements for a work-item, whose loads are then all under way at once
-Kinds = tuple[
-    str | None, ...
-]  # of each operand: None for a buffer, else a value's annotation or ""
+# Of each operand: None for a buffer, else a value's annotation or "".
+Kinds = tuple[str | None, ...]
 
 _KERNEL = """\
 def {name}(out, {parameters}):
@@ -37,7 +37,9 @@ def place_of(i, out):
 """
 
 
-def mapping(name: str, function: Callable[..., Any], kinds: Kinds, ndim: int) -> PythonKernel:
+def mapping(
+    name: str, function: Callable[..., Any] | Described, kinds: Kinds, ndim: int
+) -> PythonKernel:
     names = [f"x{at}" for at in range(len(kinds))]
     buffers = [each for each, kind in zip(names, kinds, strict=True) if kind is None]
     annotations = [f": np.{kind}" if kind else "" for kind in kinds]

@@ -92,6 +92,8 @@ class Plan:
         return Array(base, shape, strides or packed_strides(shape, dtype.itemsize), dtype, readonly)
 
     def launch(self, kernel: PythonKernel, size: int, *args: Any, local: int | None = None) -> None:
+        """It must write all of each array that it writes and doesn't read."""
+        kernel._fills = True
         self._add(kernel, [size, *args], local)
 
     def fill(self, array: Array, value: float) -> None:

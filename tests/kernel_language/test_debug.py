@@ -70,6 +70,20 @@ async def test_a_replay_fails_and_the_next_does_not(gpu):
     assert (await target.read())[8:].tolist() == [1, 2, 3, 4]
 
 
+async def test_a_graph_with_more_launches_than_slots_names_the_right_one(gpu):
+    @aiogpu.kernel(debug=True)
+    def clear(target):
+        target[0] = 0
+
+    source, target = await buffers(gpu)
+    with gpu.record() as graph:
+        for _ in range(1024):
+            clear(1, target)
+        move(5, source, target, 0)
+    with pytest.raises(IndexError, match="move: index 4 is out of range for axis 1 of 'source'"):
+        await graph.replay()
+
+
 async def test_shared_arrays_atomics_wide_indices_and_endless_searches(gpu):
     @aiogpu.kernel(debug=True)
     def stray(counts, which, far):

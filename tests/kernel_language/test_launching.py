@@ -205,41 +205,6 @@ async def test_names_are_no_keywords(gpu):
     assert (await out.read()).tolist() == [1156]
 
 
-async def test_variables_take_their_widest_type(gpu):
-    @aiogpu.kernel
-    def fold(data, reals, out):
-        prime, digest, total = 16777619, 2166136261, 0
-        for i in range(len(data)):
-            if i > 0:
-                total += earlier  # noqa: F821
-            earlier = reals[i]  # noqa: F841
-            digest = (digest ^ data[i]) * prime
-        out[0], out[1] = digest, total
-
-    data, reals = (
-        await gpu.array(np.uint32([97, 98, 99])),
-        await gpu.array(np.float64([0.1, 0.2, 5])),
-    )
-    out = await gpu.zeros(2, "f8")
-    await fold(1, data, reals, out)
-    assert (await out.read()).tolist() == [0x1A47E90B, 0.1 + 0.2]
-
-
-async def test_ranges_at_the_ends_of_their_types(gpu):
-    @aiogpu.kernel
-    def turns(out, start, stop, step):
-        last = -1
-        for last in range(start, stop, step):  # noqa: B007
-            out[0] += 1
-        out[1] = last
-
-    most = 2**31 - 1
-    for bounds in [(most - 9, most, 4), (most, -most - 1, -(2**30)), (5, 5, 1), (5, 9, -1)]:
-        out = await gpu.zeros(2, "i4")
-        await turns(1, out, *bounds)
-        assert (await out.read()).tolist() == [len(range(*bounds)), [-1, *range(*bounds)][-1]]
-
-
 async def test_it_is_recorded_while_it_builds(gpu):
     x, y, other = [await gpu.array(np.float32([1, 2, 3, 4])) for _ in range(3)]
     with gpu.record() as graph:
@@ -353,23 +318,6 @@ def test_a_kernel_in_a_module_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(axpy)) is axpy
 
 
-SOBEL = ((-1, 0, 1), (-2, 0, 2), (-1, 0, 1.5))
-
-
-async def test_constant_tuples_take_any_index(gpu):
-    @aiogpu.kernel
-    def table(out):
-        row = lang.private(3, "f8")
-        for x in range(3):
-            row[x] = SOBEL[lang.index()][x] * out[0, 0].dtype.type(0.1)
-        for x in range(3):
-            out[lang.index(), x] = row[x]
-
-    out = await gpu.zeros((3, 3), "f8")
-    await table(3, out)
-    np.testing.assert_array_equal(await out.read(), np.array(SOBEL) * 0.1)
-
-
 async def test_a_size_of_other_dimensions_is_warned_of_once(gpu, logs):
     x = await gpu.zeros((4, 4), "f4")
     for size in (4, (4, 1)):
@@ -396,3 +344,36 @@ async def test_a_return_ahead_of_a_barrier_is_warned_of(gpu, logs):
 def test_the_source_needs_no_device():
     text = axpy.source("cuda", np.ones(3, "f8"), np.ones(3, "i2"))
     assert "double *y_" in text and "const short *x_" in text
+
+
+async def test_arguments_of_different_dtypes_may_overlap(gpu):
+    @aiogpu.kernel
+    def bits(reals, words, out):
+        before = words[0]
+        reals[0] = 1.0
+        out[0] = words[0] - before
+
+    x, out = await gpu.zeros(1, "f4"), await gpu.zeros(1, "i4")
+    await bits(1, x, x.view("i4"), out)
+    assert (await out.read()).tolist() == [0x3F800000]
+
+
+async def test_a_barrier_orders_the_stores_to_a_buffer(gpu):
+    @aiogpu.kernel
+    def twice(out):
+        out[lang.index()] = -1
+        lang.barrier()
+        out[lang.index() ^ 255] = lang.index()
+
+    out = await gpu.empty(1 << 16, "i4")
+    twice(out.size, out, local=256)
+    np.testing.assert_array_equal(await out.read(), np.arange(out.size) ^ 255)
+    assert "groupMemoryBarrier()" in twice.source("vulkan", out)  # which CPUs don't need
+
+
+def test_a_parameter_that_a_launch_would_take_for_its_own_is_refused():
+    def scaled(x, local=1):
+        x[0] = local
+
+    with pytest.raises(aiogpu.ArgumentError, match="rename that parameter"):
+        aiogpu.kernel(scaled)

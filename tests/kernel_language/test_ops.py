@@ -2,6 +2,7 @@
 
 import json
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -97,6 +98,7 @@ async def test_a_histogram_agrees_on_the_edges(gpu):
         (lambda a: np.uint8(a + a), np.uint8([200]), np.uint8([144])),
         (lambda a: a / 2, np.int64([3]), np.float32([1.5])),
         (lambda a: a > 0, np.float32([1, -1]), np.bool_([True, False])),
+        (lambda a: np.uint8(a) if a > 0 else np.uint8(0), np.int32([-1, 2]), np.uint8([0, 2])),
         (lambda a: a * 0.1, np.float64([3]), np.float64([3 * 0.1])),
         (math.sqrt, np.float16([2]), np.sqrt(np.float16([2]))),
     ],
@@ -186,6 +188,40 @@ async def test_take_fails_for_an_index_out_of_range(gpu):
             await result(ops.take(x, [0, index]))
         assert isinstance(caught.value.__cause__, IndexError)
     assert (await x.read()).tolist() == [5, 6, 7]
+
+
+async def test_a_replay_after_one_with_a_bad_index_is_good(gpu):
+    x, indices = await gpu.array(np.float32([5, 6, 7])), await gpu.array(np.int32([0, 3]))
+    with gpu.record() as graph:
+        taken = await ops.take(x, indices)
+        total = await ops.sum(await ops.elementwise(lambda a: a + 1, taken))
+    with pytest.raises(IndexError):
+        await graph.replay()
+    indices.fill(2)
+    await graph.replay()
+    assert (await taken.read()).tolist() == [7, 7] and await total.read() == 16
+
+
+async def test_an_operation_makes_its_out_good_again(gpu):
+    x, out = await gpu.array(np.float32([7, 6, 5])), await gpu.empty(3, "f4")
+    for operation in (ops.sort, ops.cumsum, ops.softmax, ops.transpose):
+        await ops.take(x, [0, 1, 3], out=out)
+        with pytest.raises(aiogpu.DependencyError):
+            await result(ops.elementwise(abs, out, out=out))
+        assert (await result(operation(x, out=out))).all()
+
+
+async def test_elementwise_keeps_nothing_of_its_function(gpu):
+    class Settings:
+        scale = 3
+
+    def scaled(settings):
+        return lambda a: a * settings.scale
+
+    x, kept = await gpu.array(np.float32([2])), weakref.ref(settings := Settings())
+    assert (await result(ops.elementwise(scaled(settings), x))).tolist() == [6]
+    del settings
+    assert kept() is None
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ def translated(function, forms=FORMS, backend="opencl", debug=False, **machine):
         ("x[i] = grid[i][0]", "grid", "2 dimensions"),
         ("x[i] = x + 1", "x + 1", r"index it, as in `x\[i\]`"),
         ("x[i] = n * 4000000000", "n *", "4000000000 doesn't fit int32"),
+        ("x[i] = big * (1 if n else -1)", "big", "-1 doesn't fit uint64"),
+        ("return ()", "return", "empty tuple"),
         ("x[i] = big + n", "big", "no type holds both uint64 and int32"),
         ("x[i] = x[i] << 1", "x[i] <", "takes integers"),
         ("x[i] = 1 // 0", "1 //", "by zero"),
@@ -100,12 +102,35 @@ def test_a_type_that_the_device_lacks_is_named(tmp_path):
         translated(module.entry, features=["int64"])
 
 
-def test_a_file_that_has_been_edited_is_not_taken_for_the_function(tmp_path):
-    module = programs.load(tmp_path, "edited", f"{AROUND}    x[i] = n + 1\n")
-    path = tmp_path / "edited.py"
-    path.write_text(path.read_text().replace("n + 1", "n - 1 "))
+@pytest.mark.parametrize(
+    "edit", [("n - i", "n + i "), ("n - i", "i - n "), ("not n", "n"), ("        n =", "    n =")]
+)
+def test_a_file_that_has_been_edited_is_not_taken_for_the_function(edit, tmp_path):
+    text = "    if not n:\n        x[i] = n - i\n        n = 2\n    x[0] = n\n"
+    module, path = programs.load(tmp_path, "edited", AROUND + text), tmp_path / "edited.py"
+    path.write_text(path.read_text().replace(text, text.replace(*edit)))
     with pytest.raises(aiogpu.BuildError, match=r"edited.py has changed since 'entry' was defined"):
         translated(module.entry)
+
+
+def test_only_an_objects_static_methods_can_be_called(tmp_path):
+    text = """
+class Tools:
+    scale = 2
+    @staticmethod
+    def double(a): return 2 * a
+    def add(self, a=1): return a
+TOOLS = Tools()
+def scale_of(tools): return tools.scale
+def static(x): x[0] = TOOLS.double(x[0]) + Tools.double(TOOLS.scale)
+def method(x): x[0] = TOOLS.add(x[0])
+def passes(x): x[0] = scale_of(TOOLS)
+"""
+    module = programs.load(tmp_path, "tools", text)
+    assert "double_" in translated(module.static, FORMS[:1]).text
+    for function, message in [(module.method, "can't call"), (module.passes, "pass that itself")]:
+        with pytest.raises(aiogpu.BuildError, match=message):
+            translated(function, FORMS[:1])
 
 
 def test_a_function_with_no_source_is_refused():

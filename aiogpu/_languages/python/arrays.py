@@ -1,6 +1,7 @@
 """Reading and writing elements, and the arrays that a kernel makes for itself."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -170,8 +171,10 @@ def _if_inside(frame: Frame, place: Element, statements: list[Statement]) -> Non
 def _checked(
     frame: Frame, array: Array, axis: int, at: Expression, so_far: Expression | None
 ) -> Expression:
-    site = (frame.definition.place(frame.node, ""), array.name, axis)
-    number = frame.unit.sites.setdefault(site, len(frame.unit.sites) + 1)
+    place = frame.definition.place(frame.node, "")
+    site = f"{place.file}:{place.line}\n    {(place.source_line or '').strip()}", array.name, axis
+    number = zlib.crc32(ascii(site).encode()) >> 1 | 1  # a graph's kernels may share a slot
+    frame.unit.sites[number] = site
     length = settled(frame, array.shape[axis])
     passed = frame.library("is_inside", frame.unit.faults, integer(number), at, length)
     return passed if so_far is None else Operation("bool", "&&", (so_far, passed))

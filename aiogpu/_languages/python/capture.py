@@ -7,8 +7,8 @@ import builtins
 import dis
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import BuildError
+from aiogpu._languages.python.annotations import LOST, annotations_of
 from aiogpu._languages.python.dtypes import ALL
+from aiogpu._languages.python.fingerprints import bytecode
 from aiogpu._languages.python.inputs import only_read
 from aiogpu._languages.python.library import raw
 
@@ -26,7 +28,6 @@ Meaning = tuple[Any, ...]
 _DEEPEST = 4  # dots or brackets on the way to a constant
 _LONGEST_TUPLE = 256
 _MOST_FUNCTIONS = 512
-_OPERATORS = {dis.opmap["BINARY_OP"], dis.opmap["COMPARE_OP"]}
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _LANG = "aiogpu.lang"
 _TYPES: dict[object, str] = {int: "int32", float: "float32", bool: "bool"}
@@ -36,6 +37,13 @@ _BUILT_IN: dict[int, Meaning] = {
     **{id(each): ("builtin", each.__name__) for each in (abs, min, max, len, range)},
     **{id(f): ("builtin", f"math.{name}") for name, f in vars(math).items() if callable(f)},
 }
+
+
+@dataclass(frozen=True, eq=False)
+class Described:
+    """Stands for a function in a kernel's scope, and keeps nothing alive that the function did."""
+
+    functions: list[dict[str, Any]]  # from `Capture.describe`
 
 
 class Capture:
@@ -88,7 +96,7 @@ class Capture:
                 "text": lines and "".join(lines),
                 "free": function.__code__.co_freevars,
                 "span": _span(function.__code__),
-                "fingerprint": fingerprint(function.__code__),
+                "bytecode": bytecode(function.__code__),
                 "scope": dict(scope),
             }
             for function, scope, lines in zip(
@@ -101,6 +109,8 @@ class Capture:
             return found
         if isinstance(value, ModuleType) and value.__name__ == _LANG:
             return ("builtin", "lang")
+        if type(value) is Described:
+            return ("described", value.functions)
         if isinstance(value, FunctionType):
             if value.__module__ == _LANG:
                 return ("builtin", f"lang.{value.__name__}")
@@ -128,37 +138,14 @@ def no_source(name: str) -> str:
     )
 
 
-def fingerprint(code: CodeType) -> str:
-    """Tells a function from an edited one, however the module around it was compiled."""
-    pairs = zip(code.co_code[::2], code.co_code[1::2], strict=True)
-    operators = [pair for pair in pairs if pair[0] in _OPERATORS]
-    numbers = [each for each in code.co_consts if isinstance(each, int | float | tuple)]
-    return repr((code.co_names, code.co_varnames, numbers, operators))
+def annotated_types(function: FunctionType) -> dict[str, str]:
+    """The parameters that are annotated with a number's type."""
+    found = {name: _plain_meaning(each) for name, each in _annotations(function)}
+    return {name: each[1] for name, each in found.items() if each and each[0] == "type"}
 
 
-def annotated_types(function: FunctionType, by_numpy: bool = False) -> dict[str, str]:
-    """The parameters that are annotated with a number's type, or only with one of NumPy's."""
-    found = {}
-    for name, annotation in _annotations(function).items():
-        if isinstance(annotation, str):  # under `from __future__ import annotations`
-            last = annotation.strip("'\"").rpartition(".")[2]
-            cells = dict(_enclosed(function))
-            scopes = (cells, function.__globals__, vars(builtins), vars(np))
-            annotation = next((scope[last] for scope in scopes if last in scope), None)
-        meaning = _plain_meaning(annotation)
-        if name != "return" and meaning and meaning[0] == "type":
-            found[name] = meaning[1]
-            if by_numpy and annotation in (int, float, bool):
-                del found[name]
-    return found
-
-
-def _annotations(function: FunctionType) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):  # where one with an undefined name would raise
-        from annotationlib import Format
-
-        return inspect.get_annotations(function, format=Format.FORWARDREF)
-    return function.__annotations__
+def _annotations(function: FunctionType) -> Iterator[tuple[str, object]]:
+    return annotations_of(function, lambda: dict(_enclosed(function)))
 
 
 def _plain_meaning(value: object) -> Meaning | None:
@@ -191,8 +178,10 @@ def _bindings(function: FunctionType) -> Iterator[tuple[str, object]]:
         elif name in vars(builtins):
             yield name, vars(builtins)[name]
     if code.co_name != "<lambda>":
-        for name, type_ in annotated_types(function, by_numpy=True).items():
-            yield f"{name}:", np.dtype(type_)
+        for name, each in _annotations(function):
+            is_numpys = isinstance(each, np.dtype | type) and each not in _TYPES
+            if each is LOST or (is_numpys and _plain_meaning(each)):
+                yield f"{name}:", each
     if code.co_freevars:
         yield from _enclosed(function)
     if defaults or function.__kwdefaults__:
@@ -231,6 +220,10 @@ def _members(value: object, names: tuple[str, ...]) -> list[tuple[str, object]]:
         member = inspect.getattr_static(value, name, _members)
         if name in fields and inspect.isdatadescriptor(member):
             member = getattr(value, name, _members)
+        elif isinstance(member, staticmethod):
+            member = member.__func__
+        elif isinstance(member, FunctionType) and member is getattr(type(value), name, None):
+            member = member.__get__(value)  # or it would be called with no `self`
         if member is not _members:
             found.append((name, member))
     return found

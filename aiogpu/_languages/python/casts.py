@@ -44,14 +44,27 @@ def own_type(value: Expression) -> str:
     return "int32"
 
 
+def constants_in(value: Expression) -> list[Constant]:
+    """A constant, or all that a choice between literals may give."""
+    if isinstance(value, Operation) and value.type in LITERALS:
+        return [each for choice in value.operands[1:] for each in constants_in(choice)]
+    return [value] if isinstance(value, Constant) else []
+
+
+def with_room_for(type_: str, value: Expression) -> str:
+    """That type, or a wider one if the value is a literal that doesn't fit it."""
+    fits = type_ in LITERALS or all(holds(type_, each.value) for each in constants_in(value))
+    return type_ if fits else common_type(type_, own_type(value))
+
+
 def settled(frame: Frame, value: Expression) -> Expression:
     return adopt(frame, value, own_type(value))
 
 
 def adopt(frame: Frame, value: Expression, type_: str) -> Expression:
     """A literal must fit."""
-    if value.type in LITERALS and isinstance(value, Constant) and type_ not in LITERALS:
-        number = value.value
+    for literal in constants_in(value) if value.type in LITERALS and type_ not in LITERALS else ():
+        number = literal.value
         if not holds(type_, number) or (
             is_float(type_) and abs(number) != math.inf == abs(_rounded(number, type_))
         ):
@@ -82,7 +95,8 @@ def cast(frame: Frame, value: Expression, type_: str) -> Expression:
     if is_float(type_):
         return _to_float(frame, value.whole if isinstance(value, Rounded) else value, type_)
     if isinstance(value, Rounded):
-        return cast(frame, value.whole, type_) if bits(type_) > bits(source) else _cut(value, type_)
+        reaches_further = limits(type_)[1] > limits(source)[1]
+        return cast(frame, value.whole, type_) if reaches_further else _cut(value, type_)
     if is_float(source):
         wide = Convert(dtypes.in_register(source), value)
         value = frame.library("to_integer", wide, DType(dtypes.widened(type_)))

@@ -13,7 +13,8 @@ from types import CodeType
 from typing import Any
 
 from aiogpu._errors import Diagnostic
-from aiogpu._languages.python.capture import Meaning, fingerprint, no_source
+from aiogpu._languages.python.capture import Meaning, no_source
+from aiogpu._languages.python.fingerprints import bytecode, fingerprint
 from aiogpu._languages.python.tree import Array, Constant, Expression
 
 
@@ -81,6 +82,16 @@ class Definition:
             "the program, or reload that module"
         )
 
+    def annotation(self, parameter: str) -> str | None:
+        """The NumPy type that a number takes there."""
+        if isinstance(found := self.scope.get(f"{parameter}:"), Foreign):
+            raise RefusalError(
+                f"the annotation of {parameter!r} in {self.name!r} names something that Python has "
+                "not kept; write a type such as `np.float64`, use that name in the body too, or "
+                "drop `from __future__ import annotations`"
+            )
+        return found.name if isinstance(found, DType) else None
+
     def place(self, node: ast.AST, message: str, severity: str = "error") -> Diagnostic:
         number, offset = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
         line = self._lines[number - 1]
@@ -110,7 +121,7 @@ class Definition:
     def _is_what_runs(self, node: ast.AST) -> bool:
         if not isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
             return False
-        if not self.is_ours and any(isinstance(each, ast.Assert) for each in ast.walk(node)):
+        if any(isinstance(each, ast.Assert) for each in ast.walk(node)):
             return True  # which pytest rewrites, and which is about to be refused
         free = self._fields["free"]
         own = (
@@ -120,7 +131,8 @@ class Definition:
         statement = ast.Expr(node) if isinstance(node, ast.Lambda) else node
         outer.body[0].body.append(ast.copy_location(statement, node))  # type: ignore[attr-defined]
         codes = _codes(compile(outer, "", "exec", dont_inherit=True))
-        return any(fingerprint(code) == self._fields["fingerprint"] for code in codes)
+        wanted = fingerprint(*self._fields["bytecode"])
+        return any(fingerprint(*bytecode(code)) == wanted for code in codes)
 
     def _value(self, meaning: Meaning) -> Value:
         match meaning:
@@ -133,6 +145,8 @@ class Definition:
                 return Builtin(name)
             case ["function", index]:
                 return self._other(index)
+            case ["described", functions]:
+                return first_definition(functions)
             case ["tuple", items]:
                 return tuple(map(self._value, items))
         return Foreign(meaning[1], {name: self._value(each) for name, each in meaning[2]})

@@ -206,6 +206,8 @@ class Expressions(Frame):
                 raise RefusalError(f"write it as `lang.atomic_{name}`")
             case Expression(), "astype":
                 raise RefusalError("cast a number by calling the type, as in `np.int32(value)`")
+            case Foreign(), _ if owner in map(self.own, parameters_of(self.definition)):
+                raise RefusalError(f"an object can't be passed for its {name!r}; pass that itself")
         raise RefusalError(f"{title(owner)} has no {name!r} that a kernel can use")
 
     def _item(self, owner: Value, index: Value) -> Value:

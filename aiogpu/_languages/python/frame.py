@@ -5,9 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from aiogpu._errors import Diagnostic
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.definitions import Definition, RefusalError, Value, title
 from aiogpu._languages.python.request import Machine
@@ -17,6 +16,7 @@ from aiogpu._languages.python.tree import (
     Constant,
     Expression,
     Function,
+    Operation,
     Read,
     Statement,
     Variable,
@@ -32,7 +32,7 @@ class Unit:
     library: Callable[[str], Definition]
     call: Callable[[Frame, Definition, Sequence[Value], dict[str, Value]], Value]
     faults: Array | None = None  # where a bad index is noted, if indices are checked
-    sites: dict[tuple[Diagnostic, str, int], int] = field(default_factory=dict)  # of the checks
+    sites: dict[int, tuple[str, str, int]] = field(default_factory=dict)  # as in `Translation`
     functions: dict[object, Function] = field(default_factory=dict)
     refused: dict[object, RefusalError] = field(default_factory=dict)
     calling: list[Definition] = field(default_factory=list)  # that are being translated
@@ -79,6 +79,8 @@ class Frame:
 
     def copy(self, value: Expression, name: str = "t") -> Expression:
         """Its value as it is now."""
+        if isinstance(value, Operation) and value.type in dtypes.LITERALS:  # a choice between them
+            return replace(value, operands=tuple(self.copy(each) for each in value.operands))
         if isinstance(value, Constant) or value.type in dtypes.LITERALS:
             return value
         variable = Variable(name, value.type)

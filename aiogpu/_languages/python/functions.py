@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aiogpu._languages.python.casts import cast, settled
-from aiogpu._languages.python.definitions import Definition, DType, RefusalError, Value
+from aiogpu._languages.python.definitions import Definition, RefusalError, Value
 from aiogpu._languages.python.dtypes import LITERALS
 from aiogpu._languages.python.expressions import parameters_of
 from aiogpu._languages.python.frame import Frame, Unit
@@ -58,15 +58,17 @@ def prepared(
             return tuple(parameter(f"{name}{at}", each) for at, each in enumerate(value))
         if not isinstance(value, Expression):
             return value
-        if isinstance(annotation := definition.scope.get(f"{name}:"), DType):
-            value = cast(frame, value, annotation.name)
         if isinstance(value, Constant) and value.type in LITERALS:
             return replace(value, is_named=True)
         passed.append(settled(frame, value))
         parameters.append(Variable(name, passed[-1].type))
         return read(parameters[-1])
 
-    arguments = {n: parameter(n, v) for n, v in _arranged(definition, given, named).items()}
+    arguments = _arranged(definition, given, named)
+    for name, value in arguments.items():
+        if isinstance(value, Expression) and (type_ := definition.annotation(name)):
+            value = cast(frame, value, type_)
+        arguments[name] = parameter(name, value)
     function = instance(frame.unit, definition, arguments, parameters)
     return Call(function.results[0] if function.results else "", function, tuple(passed))
 

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.casts import adopt, cast, common_type, own_type, settled
+from aiogpu._languages.python.casts import (
+    adopt,
+    cast,
+    common_type,
+    own_type,
+    settled,
+    with_room_for,
+)
 from aiogpu._languages.python.definitions import RefusalError
 from aiogpu._languages.python.dtypes import LITERALS, bits, holds, is_float, is_signed
 from aiogpu._languages.python.frame import Frame
@@ -76,6 +83,7 @@ def compare(frame: Frame, sign: str, left: Expression, right: Expression) -> Exp
         return Constant("bool", test(0, right.value))
     if isinstance(left, Constant) and not holds(type_, left.value):
         return Constant("bool", test(left.value, 0))
+    type_ = with_room_for(with_room_for(type_, left), right)
     left, right = cast(frame, left, type_), cast(frame, right, type_)
     if isinstance(left, Constant) and isinstance(right, Constant):
         return Constant("bool", test(left.value, right.value))
@@ -104,11 +112,7 @@ def negation(value: Expression) -> Expression:
 
 def choice_type(first: Expression, second: Expression) -> str:
     """For a value that is one or the other."""
-    type_ = common_type(first.type, second.type)
-    for each in (first, second):
-        if type_ not in LITERALS and isinstance(each, Constant) and not holds(type_, each.value):
-            type_ = common_type(type_, own_type(each))
-    return type_
+    return with_room_for(with_room_for(common_type(first.type, second.type), first), second)
 
 
 def _fold(sign: str, left: Expression, right: Expression) -> Constant | None:

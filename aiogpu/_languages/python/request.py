@@ -67,13 +67,14 @@ class Translation:
     options: Sequence[str]
     fields: Sequence[Field]
     bound: Sequence[int]  # the arguments whose memory it takes, in order; -1 is for the faults
+    read: Sequence[int]
     written: Sequence[int]
     local: Sequence[int]  # for a launch that names none
     exact_axes: int  # along the others, a group must divide the size
     dimensions: int  # the most that it asks `lang` about
     has_barrier: bool
     warnings: Sequence[str]
-    sites: Sequence[tuple[str, str, int]]  # of each check: its place in words, the array, the axis
+    sites: Sequence[tuple[int, str, str, int]]  # each check's number, place, array and axis
 
 
 def unpack_request(fields: dict[str, Any]) -> Request:

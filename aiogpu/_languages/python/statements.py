@@ -50,12 +50,13 @@ class Body(Variables):
     def translate(self, function: Function, arguments: dict[str, Value]) -> None:
         while True:
             self.block, self.fixed, self.assigned = [], {}, set()
-            self.has_changed, self._refusal = False, None
+            self.has_changed, self._refusal, self._casts = False, None, set()
             for name, value in arguments.items():
                 with self.at(self.definition.syntax):
                     self.bind(name, value, True)
             self._statements(self.definition.syntax.body)
             self.is_first_pass = False
+            self.forget_what_is_stale(self._results or [])
             if not self.has_changed:
                 self.settle()
             if not self.has_changed:
@@ -239,6 +240,8 @@ class Body(Variables):
 
     def _return(self, node: ast.expr | None) -> None:
         value = None if node is None else self.value(node)
+        if value == ():
+            raise RefusalError("an empty tuple can't be returned; write `return` alone")
         items = () if value is None else value if isinstance(value, tuple) else (value,)
         values = [number(each, "what is returned") for each in items]
         if values and self.definition is self.unit.entry:
@@ -248,9 +251,16 @@ class Body(Variables):
             self._gives_tuple = isinstance(value, tuple)
         if (len(values), isinstance(value, tuple)) != (len(self._results), self._gives_tuple):
             raise RefusalError(f"this returns {title(value)}, unlike an earlier `return`")
-        is_cast = isinstance(node, ast.Call) and isinstance(self.value(node.func), DType)
-        self._casts.add(own_type(values[0]) if is_cast else "")
+        self._casts.add(own_type(values[0]) if self._is_cast(node) else "")
         self.block.append(Return(tuple(map(self.fitted, self._results, values))))
+
+    def _is_cast(self, node: ast.expr | None) -> bool:
+        if isinstance(node, ast.IfExp):
+            return self._is_cast(node.body) and self._is_cast(node.orelse)
+        try:
+            return isinstance(node, ast.Call) and isinstance(self.value(node.func), DType)
+        except RefusalError:  # in a branch that a constant has left out
+            return False
 
 
 def _leaves(block: Sequence[Statement]) -> bool:

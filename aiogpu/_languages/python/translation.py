@@ -49,6 +49,9 @@ def translate(request: Request) -> Translation:
             name: _argument(name, index, request.forms[index], sources)
             for index, name in enumerate(parameters_of(definition))
         }
+        for name, value in arguments.items():
+            if not isinstance(value, Array):
+                definition.annotation(name)  # raises if the launch couldn't read it
         entry = functions.instance(unit, definition, arguments, [])
         has_barrier = (usage := Usage(entry)).has_barrier
         indices = (v for (name, _), v in unit.geometry.items() if name in ("index", "local_index"))
@@ -73,16 +76,14 @@ def translate(request: Request) -> Translation:
         options=writer.options(),
         fields=[sources[each]._replace(name=writer.name(each)) for each in values],
         bound=[places[array] for array in buffers],
+        read=[places[array] for array in buffers if array in usage.read],
         written=[places[array] for array in buffers if array in usage.written],
         local=local,
         exact_axes=geometry.exact_axes(unit, has_barrier),
         dimensions=unit.dimensions,
         has_barrier=has_barrier,
         warnings=[_DIVERGENT] * is_suspect,
-        sites=[
-            (f"{place.file}:{place.line}\n    {(place.source_line or '').strip()}", array, axis)
-            for place, array, axis in unit.sites
-        ],
+        sites=[(number, *site) for number, site in unit.sites.items()],
     )
 
 

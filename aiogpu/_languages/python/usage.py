@@ -53,6 +53,7 @@ class Usage:
                 case Store(array):
                     self.written.add(array)
                 case Atomic(array=array):
+                    self.read.add(array)
                     self.written.add(array)
                     self.atomics[array].add(node.operation)
                 case Keyword("barrier"):

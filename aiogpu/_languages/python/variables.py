@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.casts import adopt, common_type, own_type
+from aiogpu._languages.python.casts import adopt, common_type, own_type, with_room_for
 from aiogpu._languages.python.definitions import Definition, RefusalError, Value, title
 from aiogpu._languages.python.expressions import Expressions
+from aiogpu._languages.python.followers import followers
 from aiogpu._languages.python.frame import Unit
 from aiogpu._languages.python.tree import Array, Assign, Constant, Expression, Read, Variable, read
 
@@ -27,16 +28,19 @@ class Variables(Expressions):
         self.assigned: set[str] = set()  # so far in this pass
         self._places: dict[str, Place] = {}
         self._waiting: dict[Variable, str] = {}  # and the type that its literals would give it
+        self._read_as: dict[str, list[str]] = {}  # at first, in this pass
 
     def own(self, name: str) -> Value:
         if name in self.fixed:
             return self.fixed[name]
         if name in self.assigned or (self.loops and name in self._places):
+            self._read_as.setdefault(name, _types_in(self._places[name]))
             return _read(self._places[name])
         if name not in self.stores:
             raise KeyError(name)
         if self.loops and self.is_first_pass:  # a later statement of the loop may assign it
-            self.has_changed = True
+            self.has_changed, self._read_as[name] = True, []
+            self.stores[name] += 1  # so that it is a variable, even if that is a constant
             return read(Variable(name, "int"))
         raise RefusalError(f"{name!r} is read before anything is assigned to it")
 
@@ -90,11 +94,24 @@ class Variables(Expressions):
         if type_ == "int":
             so_far = self._waiting.get(variable, "int32")
             self._waiting[variable] = dtypes.common(so_far, own_type(value)) or "uint64"
-        elif isinstance(value, Constant) and not dtypes.holds(type_, value.value):
-            type_ = common_type(type_, own_type(value))
+        type_ = with_room_for(type_, value)
         if type_ != variable.type:
             variable.type, self.has_changed = type_, True
         return adopt(self, value, type_)
+
+    def forget_what_is_stale(self, results: list[Variable]) -> None:
+        """What was made of a variable that has widened since may not have the type that it had."""
+        stale = {
+            name
+            for name, types in self._read_as.items()
+            if name in self._places and types != _types_in(self._places[name])
+        }
+        self._read_as = {}
+        if stale:
+            names = followers(self.definition.syntax, stale) & self._places.keys()
+            for variable in _variables_in((*results, *map(self._places.__getitem__, names))):
+                variable.type = "int"
+                self._waiting.pop(variable, None)
 
     def settle(self) -> None:
         """Ends the waiting, once nothing else changes."""
@@ -111,6 +128,10 @@ def _new_place(name: str, value: Value) -> Place:
 
 def _variables_in(place: Place) -> list[Variable]:
     return [place] if isinstance(place, Variable) else [v for p in place for v in _variables_in(p)]
+
+
+def _types_in(place: Place) -> list[str]:
+    return [each.type for each in _variables_in(place)]
 
 
 def _read(place: Place) -> Value:

@@ -19,6 +19,9 @@ class CWriter(Writer):
     def shared(self, array: Array) -> str:
         """Its declaration. With the alignment known, neighbouring loads become one."""
 
+    def pointee(self, array: Array) -> str:
+        return self.types[array.stored]
+
     def entry(self) -> Lines:
         parameters = [*map(self._pointer, self.buffers), *map(self.declared, self.values)]
         yield f"{self.kernel} void {self.name(self.usage.entry)}("
@@ -55,7 +58,7 @@ class CWriter(Writer):
 
     def _pointer(self, array: Array) -> str:
         const = "const " * (array not in self.usage.written)
-        return f"{self.space(array)}{const}{self.types[array.stored]} *{self.name(array)}"
+        return f"{self.space(array)}{const}{self.pointee(array)} *{self.name(array)}"
 
 
 def _wraps(node: Operation) -> bool:

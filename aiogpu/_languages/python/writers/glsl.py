@@ -112,7 +112,9 @@ class GlslWriter(Writer):
         return f"exact{dtypes.bits(dtypes.in_register(node.type))}({self._within(node)[0]})", ATOM
 
     def barrier(self) -> str:
-        return "groupMemoryBarrier(); " * any(map(self._is_exchanged, self.buffers)) + "barrier();"
+        """By itself, GLSL's orders only shared memory."""
+        writes = not self.usage.written.isdisjoint(self.buffers)
+        return "groupMemoryBarrier(); " * writes + "barrier();"
 
     def atomic(self, node: Atomic, element: str, old: str, operands: Sequence[str]) -> Lines:
         array = node.array
@@ -148,8 +150,7 @@ class GlslWriter(Writer):
     def _is_exchanged(self, array: Array) -> bool:
         """Whether a work-item may read what another of its group has written."""
         usage = self.usage
-        is_read = array in usage.read or array in usage.atomics
-        return usage.has_barrier and is_read and array in usage.written
+        return usage.has_barrier and array in usage.read and array in usage.written
 
     def _private(self, in_helpers: bool) -> Lines:
         helpers = self.usage.functions[:-1]

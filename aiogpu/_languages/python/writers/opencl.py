@@ -38,6 +38,16 @@ class OpenCLWriter(CWriter):
         if any(dtypes.bits(array.stored) == 64 for array in self.usage.atomics):
             yield "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"
             yield "#pragma OPENCL EXTENSION cl_khr_int64_extended_atomics : enable"
+        for type_ in sorted({self.types[a.stored] for a in self.buffers if self._may_alias(a)}):
+            yield f"typedef {type_} __attribute__((may_alias)) any_{type_};"
+
+    def pointee(self, array: Array) -> str:
+        return "any_" * self._may_alias(array) + self.types[array.stored]
+
+    def _may_alias(self, array: Array) -> bool:
+        """C takes pointers of different types to be apart, and views of one buffer are not."""
+        is_mixed = any(each.stored != array.stored for each in self.buffers)
+        return is_mixed and array.space == "argument" and array in self.usage.written
 
     def qualifier(self, function: Function) -> str:
         return "static inline "
