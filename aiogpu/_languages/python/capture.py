@@ -217,12 +217,12 @@ def _members(value: object, names: tuple[str, ...]) -> list[tuple[str, object]]:
     fields = getattr(type(value), "_fields", ()) or getattr(type(value), "__slots__", ())
     found = []
     for name in names:
-        member = inspect.getattr_static(value, name, _members)
+        member: Any = inspect.getattr_static(value, name, _members)
         if name in fields and inspect.isdatadescriptor(member):
             member = getattr(value, name, _members)
         elif isinstance(member, staticmethod):
             member = member.__func__
-        elif isinstance(member, FunctionType) and member is getattr(type(value), name, None):
+        elif member is getattr(type(value), name, None) and isinstance(member, FunctionType):
             member = member.__get__(value)  # or it would be called with no `self`
         if member is not _members:
             found.append((name, member))
