@@ -20,6 +20,7 @@ class Case(NamedTuple):
     at_least: float | None = None  # of CuPy's rate
     shape: tuple[int, ...] = (8192, 8192)
     dtype: str = "f4"
+    calls: int = 16  # in a row, and then one wait
 
 
 def softmax(xp: Any, x: Any) -> Any:
@@ -39,6 +40,8 @@ CASES = {
     "astype to float64": Case(lambda x: ops.astype(x, "f8"), lambda xp, x: x.astype("f8"), 0.85),
     "transpose": Case(ops.transpose, lambda xp, x: xp.ascontiguousarray(x.T), 0.85),
     "sum": Case(ops.sum, lambda xp, x: x.sum(), 0.85),
+    # The device starts when the loop turns, and a sum is brief enough for that to show.
+    "sum, 128 in a row": Case(ops.sum, lambda xp, x: x.sum(), 0.85, calls=128),
     "sum of rows": Case(lambda x: ops.sum(x, 1), lambda xp, x: x.sum(1), 0.85),
     "sum of columns": Case(lambda x: ops.sum(x, 0), lambda xp, x: x.sum(0), 0.85),
     "argmax": Case(ops.argmax, lambda xp, x: x.argmax()),
@@ -99,7 +102,7 @@ async def operations(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         shape = tuple(n // (256 if len(case.shape) == 1 else 16) for n in case.shape)
         shape = shape if is_small else case.shape
         with carrying_on(f"{gpu.backend} {name}"):
-            seconds = await compare(gpu, peers, case, shape, 2 if is_small else 16)
+            seconds = await compare(gpu, peers, case, shape, 2 if is_small else case.calls)
             rates = {who: 1 / each for who, each in seconds.items()}
             least = {"CuPy": case.at_least} if case.at_least else None
             for row in against(gpu.backend, f"{name}, {shape}", "a second", rates, at_least=least):

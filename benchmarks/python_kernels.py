@@ -3,8 +3,11 @@
 import asyncio
 import random
 import statistics
+import sys
 import time
+from asyncio.subprocess import PIPE
 from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,14 @@ from benchmarks.workloads import N, build, check
 
 TILE = 16
 BUILDS = 50
+_BYSTANDER = """
+import select, time
+print(flush=True)
+worst, last = 0, time.perf_counter()
+while not select.select([0], [], [], 0.001)[0]:
+    worst, last = max(worst, time.perf_counter() - last), time.perf_counter()
+print(worst)
+"""
 
 
 @aiogpu.kernel
@@ -178,6 +189,21 @@ def fresh_kernel(offset: int) -> Any:
     return window
 
 
+@asynccontextmanager
+async def bystander() -> AsyncIterator[list[float]]:
+    """Gives the worst gap of a heartbeat in an idle process, which is the machine's own share."""
+    worst = list[float]()
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", _BYSTANDER, stdin=PIPE, stdout=PIPE
+    )
+    assert process.stdout is not None
+    await process.stdout.readline()
+    try:
+        yield worst
+    finally:
+        worst.append(float((await process.communicate(b"\n"))[0]))
+
+
 async def jit_stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
     """One is launched in each turn of the loop, and no cache has seen them."""
     x, served, waits = await gpu.array(np.ones(N, "f4")), await gpu.zeros(N, "f4"), []
@@ -194,7 +220,7 @@ async def jit_stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
             await asyncio.sleep(0.001)
 
     serving = asyncio.create_task(serve())
-    async with Heartbeat() as heartbeat:
+    async with bystander() as beside, Heartbeat() as heartbeat:
         start, tasks, calls = time.perf_counter(), [], 0.0
         for kernel, out in pairs:
             before = time.perf_counter()
@@ -209,6 +235,7 @@ async def jit_stalls(gpu: aiogpu.Device, peers: Peers) -> AsyncIterator[Row]:
         check(await out.read(), offset + 5)
     during = f"while {BUILDS} Python kernels build"
     yield Row(gpu.backend, f"worst stall {during}", heartbeat.worst * 1e3, "ms", at_most=5)
+    yield Row(gpu.backend, "the same in an idle process beside it", beside[0] * 1e3, "ms")
     yield Row(gpu.backend, f"requests served {during}", len(waits) / seconds, "a second")
     yield Row(gpu.backend, f"slowest request {during}", max(waits) * 1e3, "ms")
     yield Row(gpu.backend, "the call that starts such a build", calls / BUILDS * 1e6, "µs")

@@ -1,7 +1,6 @@
 """Translating kernels in Python. A worker does it, as a thread would keep the GIL."""
 
 import json
-from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
@@ -58,7 +57,7 @@ async def _ask(shop: Workshop, device: str, request: Request, wanted: str) -> di
             raise MalformedError("not a translation")
         return reply
 
-    fields = {**vars(request), "machine": asdict(request.machine)}
+    fields = {**vars(request), "machine": vars(request.machine)}
     data = json.dumps(fields).encode()
     key = digest("python", device, wanted, data)
     if (reply := shop.get(key, checked)) is None:

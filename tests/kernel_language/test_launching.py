@@ -368,7 +368,6 @@ async def test_a_barrier_orders_the_stores_to_a_buffer(gpu):
     out = await gpu.empty(1 << 16, "i4")
     twice(out.size, out, local=256)
     np.testing.assert_array_equal(await out.read(), np.arange(out.size) ^ 255)
-    assert "groupMemoryBarrier()" in twice.source("vulkan", out)  # which CPUs don't need
 
 
 def test_a_parameter_that_a_launch_would_take_for_its_own_is_refused():

@@ -239,3 +239,23 @@ def test_inputs_are_told_before_the_translation(line, inputs, tmp_path):
 def test_a_barrier_that_some_may_miss(lines, is_suspect, tmp_path):
     module = programs.load(tmp_path, "missed", AROUND + "".join(f"    {each}\n" for each in lines))
     assert bool(translated(module.entry).warnings) == is_suspect
+
+
+@pytest.mark.parametrize(
+    ("lines", "fences"),
+    [
+        ("x[i] = 1; lang.barrier(); lang.barrier()", [True, False]),
+        ("v = x[i]; lang.barrier(); x[n] = v", [True]),
+        ("v = grid[i, i]; lang.barrier(); x[i] += v", [False]),
+        ("for k in range(n): lang.barrier(); x[k] = 1", [True]),
+        ("x[i] = 1|if n: lang.barrier()|lang.barrier()", [True, True]),
+        ("x[i] = 1; wait()", [True]),
+        ("put(x); lang.barrier()", [True]),
+    ],
+)
+def test_a_barrier_on_vulkan_orders_buffers_only_where_it_must(lines, fences, tmp_path):
+    body = "".join(f"    {line}\n" for line in lines.split("|"))
+    helpers = "def wait(): lang.barrier()\ndef put(x): x[0] = 1\n"
+    module = programs.load(tmp_path, "fenced", AROUND + body + helpers)
+    text = translated(module.entry, backend="vulkan").text
+    assert ["Memory" in line for line in text.splitlines() if "barrier();" in line] == fences

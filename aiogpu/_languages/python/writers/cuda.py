@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from aiogpu._languages.python.tree import Array, Atomic, Function
+from aiogpu._languages.python.tree import Array, Atomic, Function, Keyword
 from aiogpu._languages.python.writers.c_family import CWriter
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
@@ -57,7 +57,7 @@ class CudaWriter(CWriter):
         suffix = "f" * (type_ == "float32" and not name.startswith("is"))
         return f"{'tgamma' if name == 'gamma' else name}{suffix}({', '.join(operands)})"
 
-    def barrier(self) -> str:
+    def barrier(self, node: Keyword) -> str:
         return "__syncthreads();"
 
     def atomic(self, node: Atomic, element: str, old: str, operands: Sequence[str]) -> Lines:

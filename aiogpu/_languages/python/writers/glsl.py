@@ -1,15 +1,18 @@
 """GLSL for Vulkan. Specialisation constants 0, 1 and 2 are the local size."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import ClassVar
 
 from aiogpu._languages.python import dtypes
+from aiogpu._languages.python.fences import fenced_barriers
 from aiogpu._languages.python.tree import (
     Array,
     Atomic,
     Constant,
     Expression,
     Function,
+    Keyword,
     Operation,
     Variable,
 )
@@ -45,9 +48,9 @@ class GlslWriter(Writer):
         sizes = (f"local_size_{a} = {n}" for a, n in zip("xyz", self.local, strict=True))
         yield f"layout({', '.join(sizes)}) in;"
         yield "layout(local_size_x_id = 0, local_size_y_id = 1, local_size_z_id = 2) in;"
+        # None is `readonly`: NVIDIA's driver would take it that no other argument overlaps it.
         for at, array in enumerate(self.buffers):
-            access = "readonly " * (array not in self.usage.written)
-            access += "coherent " * self._is_exchanged(array)
+            access = "coherent " * self._is_exchanged(array)
             member = f"{self.types[self._held_as(array)]} {self.name(array)}[];"
             yield f"layout(std430, binding = {at}) {access}buffer Buffer{at} {{ {member} }};"
         if self.values:
@@ -111,10 +114,12 @@ class GlslWriter(Writer):
             return super().operation(node)
         return f"exact{dtypes.bits(dtypes.in_register(node.type))}({self._within(node)[0]})", ATOM
 
-    def barrier(self) -> str:
-        """By itself, GLSL's orders only shared memory."""
-        writes = not self.usage.written.isdisjoint(self.buffers)
-        return "groupMemoryBarrier(); " * writes + "barrier();"
+    def barrier(self, node: Keyword) -> str:
+        return "groupMemoryBarrier(); " * (id(node) in self._fenced) + "barrier();"
+
+    @cached_property
+    def _fenced(self) -> set[int]:
+        return fenced_barriers(self.usage)
 
     def atomic(self, node: Atomic, element: str, old: str, operands: Sequence[str]) -> Lines:
         array = node.array
@@ -149,8 +154,7 @@ class GlslWriter(Writer):
 
     def _is_exchanged(self, array: Array) -> bool:
         """Whether a work-item may read what another of its group has written."""
-        usage = self.usage
-        return usage.has_barrier and array in usage.read and array in usage.written
+        return bool(self._fenced) and array in self.usage.read & self.usage.written
 
     def _private(self, in_helpers: bool) -> Lines:
         helpers = self.usage.functions[:-1]

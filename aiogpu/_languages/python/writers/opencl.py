@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.tree import Array, Atomic, Function
+from aiogpu._languages.python.tree import Array, Atomic, Function, Keyword
 from aiogpu._languages.python.writers.c_family import CWriter
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
@@ -68,7 +68,7 @@ class OpenCLWriter(CWriter):
         text = f"{'tgamma' if name == 'gamma' else name}({', '.join(operands)})"
         return f"({text} != 0)" if name.startswith("is") else text
 
-    def barrier(self) -> str:
+    def barrier(self, node: Keyword) -> str:
         return "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 
     def atomic(self, node: Atomic, element: str, old: str, operands: Sequence[str]) -> Lines:

@@ -99,7 +99,7 @@ class Writer(ABC):
         """`type_` is that of the operands."""
 
     @abstractmethod
-    def barrier(self) -> str: ...
+    def barrier(self, node: Keyword) -> str: ...
 
     @abstractmethod
     def atomic(self, node: Atomic, element: str, old: str, operands: Sequence[str]) -> Lines: ...
@@ -208,7 +208,7 @@ class Writer(ABC):
             case Return(values):
                 yield f"return{''.join(f' {self.code(each)}' for each in values)};"
             case Keyword(word):
-                yield self.barrier() if word == "barrier" else f"{word};"
+                yield self.barrier(node) if word == "barrier" else f"{word};"
 
     def _count(self, loop: Count) -> Lines:
         # Only in unrolled loops can a private array live in registers.

@@ -1,0 +1,49 @@
+"""Which barriers must order buffers too. On Vulkan, such a one can cost a tight loop 70% more."""
+
+from collections.abc import Sequence
+
+from aiogpu._languages.python.tree import (
+    Array,
+    Count,
+    Function,
+    If,
+    Invoke,
+    Keyword,
+    Node,
+    Statement,
+    While,
+    walk,
+)
+from aiogpu._languages.python.usage import Usage
+
+
+def fenced_barriers(usage: Usage) -> set[int]:
+    """The ids of those before which, since the last, a buffer that is written may have been used."""
+    written, found = usage.written.intersection(usage.arrays("argument")), set[int]()
+
+    def touches(node: Node) -> bool:
+        return any(
+            not written.isdisjoint(usage.globals[each] if isinstance(each, Function) else [each])
+            for each in walk([node])
+            if isinstance(each, Array | Function)
+        )
+
+    def follow(block: Sequence[Statement], is_used: bool) -> bool:
+        for node in block:
+            if node == Keyword("barrier"):
+                found.update([id(node)] * is_used)
+                is_used = False
+            elif isinstance(node, If):
+                is_used |= touches(node.condition)
+                is_used = follow(node.then, is_used) | follow(node.otherwise, is_used)
+            else:
+                is_used |= touches(node)  # a loop or a function may be left from anywhere in it
+                if isinstance(node, While | Count):
+                    follow(node.body, is_used)
+                elif isinstance(node, Invoke):
+                    follow(node.call.function.body, is_used)
+        return is_used
+
+    if usage.has_barrier:
+        follow(usage.entry.body, False)
+    return found
