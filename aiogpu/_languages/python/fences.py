@@ -18,7 +18,7 @@ from aiogpu._languages.python.usage import Usage
 
 
 def fenced_barriers(usage: Usage) -> set[int]:
-    """The ids of those before which, since the last, a buffer that is written may have been used."""
+    """The ids of those that may be the first to follow a use of a buffer that is written."""
     written, found = usage.written.intersection(usage.arrays("argument")), set[int]()
 
     def touches(node: Node) -> bool:
