@@ -84,6 +84,20 @@ async def test_a_graph_with_more_launches_than_slots_names_the_right_one(gpu):
         await graph.replay()
 
 
+async def test_an_index_into_a_tuple_is_checked(gpu):
+    weights = (1, 2, 3)
+
+    @aiogpu.kernel(debug=True)
+    def pick(out, at):
+        out[0] = weights[at]
+
+    out = await gpu.zeros(1, "i4")
+    pick(1, out, 2)
+    assert (await out.read()).tolist() == [3]
+    with pytest.raises(IndexError, match="index 3 is out of range for axis 0 of 'weights'"):
+        await pick(1, out, 3)
+
+
 async def test_shared_arrays_atomics_wide_indices_and_endless_searches(gpu):
     @aiogpu.kernel(debug=True)
     def stray(counts, which, far):

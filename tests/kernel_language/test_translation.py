@@ -259,3 +259,16 @@ def test_a_barrier_on_vulkan_orders_buffers_only_where_it_must(lines, fences, tm
     module = programs.load(tmp_path, "fenced", AROUND + body + helpers)
     text = translated(module.entry, backend="vulkan").text
     assert ["Memory" in line for line in text.splitlines() if "barrier();" in line] == fences
+
+
+def test_a_load_in_a_nested_choice_stays_behind_its_guard(tmp_path):
+    line = "    a, b = (0 if n >= x.size else 1 if x[n] > 0 else 2), 5\n    x[0] = a + b\n"
+    text = translated(programs.load(tmp_path, "guarded", AROUND + line).entry).text
+    assert re.search(r"} else {\n +t_\w* = x_\[", text)
+
+
+def test_a_function_whose_code_depends_on_the_modules_imports_is_found(tmp_path):
+    """From Python 3.13 on, its last line is copied into each branch unless `lang` is imported."""
+    helper = "def h(n):\n    if n: n = 1\n    else: n = 2\n    return lang.index()\n"
+    module = programs.load(tmp_path, "imports", f"{AROUND}    x[i] = h(n)\n{helper}")
+    assert "h_(" in translated(module.entry).text

@@ -53,7 +53,7 @@ async def test_ranges_at_the_ends_of_their_types(gpu):
         assert (await out.read()).tolist() == [len(range(*bounds)), [-1, *range(*bounds)][-1]]
 
 
-SOBEL = ((-1, 0, 1), (-2, 0, 2), (-1, 0, 1.5))
+SOBEL = ((-1, 0, 1), (-2, 0.1, 2), (-1, 0, 1.3))
 
 
 async def test_constant_tuples_take_any_index(gpu):
@@ -153,3 +153,12 @@ def make(T):
     assert await outputs(gpu, module.known, "f8", 1, 0.1, 0.3) == [0.1 * 0.3]
     with pytest.raises(aiogpu.BuildError, match="the annotation of 'a' in 'lost'"):
         await outputs(gpu, module.make(np.float64), "f8", 1, 0.1)
+
+
+@pytest.mark.parametrize("debug", [False, True])
+async def test_literals_keep_their_digits_through_nested_choices(gpu, debug):
+    @aiogpu.kernel(debug=debug)
+    def choose(out, n):
+        out[0] = (out[0] + 1) * (0.2 if n == 0 else 0.1 if out[1] == 0 else 0.3)
+
+    assert await outputs(gpu, choose, "f8", 2, 1) == [0.1, 0]

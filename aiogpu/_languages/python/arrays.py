@@ -62,7 +62,8 @@ def element(frame: Frame, array: Array, index: Value) -> Element:
             kept = Variable("at", dtypes.widened(at.type))
             frame.block.append(Assign(kept, cast(frame, at, kept.type)))
             at = read(kept)
-            is_inside = _checked(frame, array, axis, at, is_inside)
+            passed = checked(frame, array.name, axis, at, array.shape[axis])
+            is_inside = Operation("bool", "&&", (is_inside, passed)) if is_inside else passed
         elif isinstance(at, Constant) and not frame.definition.is_ours:
             _check_constant(array, axis, int(at.value))
         elif any(isinstance(each, Expression) and "float" in each.type for each in walk([at])):
@@ -168,16 +169,14 @@ def _if_inside(frame: Frame, place: Element, statements: list[Statement]) -> Non
     frame.block += statements if place.is_inside is None else [If(place.is_inside, statements)]
 
 
-def _checked(
-    frame: Frame, array: Array, axis: int, at: Expression, so_far: Expression | None
-) -> Expression:
+def checked(frame: Frame, name: str, axis: int, at: Expression, length: Expression) -> Expression:
+    """Whether the index is in range. If not, that is noted."""
     place = frame.definition.place(frame.node, "")
-    site = f"{place.file}:{place.line}\n    {(place.source_line or '').strip()}", array.name, axis
+    site = f"{place.file}:{place.line}\n    {(place.source_line or '').strip()}", name, axis
     number = zlib.crc32(ascii(site).encode()) >> 1 | 1  # a graph's kernels may share a slot
     frame.unit.sites[number] = site
-    length = settled(frame, array.shape[axis])
-    passed = frame.library("is_inside", frame.unit.faults, integer(number), at, length)
-    return passed if so_far is None else Operation("bool", "&&", (so_far, passed))
+    given = cast(frame, at, dtypes.widened(at.type)), settled(frame, length)
+    return frame.library("is_inside", frame.unit.faults, integer(number), *given)
 
 
 def _check_constant(array: Array, axis: int, at: int) -> None:

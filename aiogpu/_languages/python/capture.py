@@ -95,7 +95,7 @@ class Capture:
                 "line": function.__code__.co_firstlineno,
                 "text": lines and "".join(lines),
                 "free": function.__code__.co_freevars,
-                "span": _span(function.__code__),
+                "span": span_of(function.__code__),
                 "bytecode": bytecode(function.__code__),
                 "scope": dict(scope),
             }
@@ -237,7 +237,7 @@ def _title(value: object) -> str:
     return f"a value of type {type(value).__name__}"
 
 
-def _span(code: CodeType) -> tuple[int, int, int, int] | None:
+def span_of(code: CodeType) -> tuple[int, int, int, int] | None:
     """Tells apart lambdas that share a line: the place of the last thing that it computes."""
     if code.co_name != "<lambda>":
         return None

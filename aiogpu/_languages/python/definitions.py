@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from aiogpu._errors import Diagnostic
-from aiogpu._languages.python.capture import Meaning, no_source
+from aiogpu._languages.python.capture import Meaning, no_source, span_of
 from aiogpu._languages.python.fingerprints import bytecode, fingerprint
 from aiogpu._languages.python.tree import Array, Constant, Expression
 
@@ -130,9 +130,14 @@ class Definition:
         outer = ast.parse(f"def outer({', '.join(free)}): {own}")
         statement = ast.Expr(node) if isinstance(node, ast.Lambda) else node
         outer.body[0].body.append(ast.copy_location(statement, node))  # type: ignore[attr-defined]
-        codes = _codes(compile(outer, "", "exec", dont_inherit=True))
         wanted = fingerprint(*self._fields["bytecode"])
-        return any(fingerprint(*bytecode(code)) == wanted for code in codes)
+        # A cell's statements are compiled one by one. In a module, its imports shape the code.
+        return any(
+            fingerprint(*bytecode(code)) == wanted
+            for source in (outer, self._fields["text"])
+            for code in _codes(compile(source, "", "exec", dont_inherit=True))
+            if code.co_name == self.name and _is_at(code, node)
+        )
 
     def _value(self, meaning: Meaning) -> Value:
         match meaning:
@@ -192,9 +197,15 @@ def _as_function(node: ast.AST) -> ast.FunctionDef:
     return node
 
 
-def _contains(node: ast.Lambda, span: Sequence[int]) -> bool:
+def _contains(node: ast.expr | ast.stmt, span: Sequence[int]) -> bool:
     end = node.end_lineno or 0, node.end_col_offset or 0
     return (node.lineno, node.col_offset) <= tuple(span[:2]) and tuple(span[2:]) <= end
+
+
+def _is_at(code: CodeType, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    first = [*getattr(node, "decorator_list", ()), node][0]
+    span = span_of(code) if isinstance(node, ast.Lambda) else None
+    return code.co_firstlineno == first.lineno and (span is None or _contains(node, span))
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -218,7 +218,12 @@ class Expressions(Frame):
         if isinstance(index, Expression) and not isinstance(index, Constant) and owner:
             if dtypes.is_float(index.type):
                 raise RefusalError("an index must be an integer; divide with `//`, or cast it")
-            return self._picked(owner, self.once(settled(self, index)), 0)
+            index = self.once(settled(self, index))
+            if self.unit.faults is not None and not self.definition.is_ours:
+                assert isinstance(self.node, ast.Subscript)
+                name = ast.unparse(self.node.value)
+                arrays.checked(self, name, 0, index, Constant("int", len(owner)))
+            return self._picked(owner, index, 0)
         at = constant_integer(index, "an index into a tuple")
         if not -len(owner) <= at < len(owner):
             raise RefusalError(f"index {at} is outside this tuple of {len(owner)}")
@@ -304,7 +309,7 @@ class Expressions(Frame):
         with self.nested() as second_steps:
             second = otherwise()
         has_steps = bool(first_steps or second_steps)
-        if isinstance(first, tuple):
+        if has_steps:
             condition = self.once(condition)
 
         def choose(one: Value, other: Value) -> Value:
@@ -314,10 +319,8 @@ class Expressions(Frame):
             if pending := operators.undecided(*pair):
                 return pending
             type_ = operators.choice_type(*pair)
-            if has_steps and type_ in dtypes.LITERALS:
-                type_ = operators.operand_type(*pair)
             pair = [adopt(self, each, type_) for each in pair]
-            if not has_steps:
+            if not has_steps or type_ in dtypes.LITERALS:  # which no variable can hold
                 return Operation(type_, "?", (condition, *pair))
             chosen = Variable("chosen", type_)
             first_steps.append(Assign(chosen, pair[0]))

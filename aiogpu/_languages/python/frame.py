@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.definitions import Definition, RefusalError, Value, title
@@ -16,6 +16,7 @@ from aiogpu._languages.python.tree import (
     Constant,
     Expression,
     Function,
+    If,
     Operation,
     Read,
     Statement,
@@ -80,7 +81,14 @@ class Frame:
     def copy(self, value: Expression, name: str = "t") -> Expression:
         """Its value as it is now."""
         if isinstance(value, Operation) and value.type in dtypes.LITERALS:  # a choice between them
-            return replace(value, operands=tuple(self.copy(each) for each in value.operands))
+            condition = self.copy(value.operands[0])
+            with self.nested() as first_steps:
+                first = self.copy(value.operands[1])
+            with self.nested() as second_steps:
+                second = self.copy(value.operands[2])
+            if first_steps or second_steps:
+                self.block.append(If(condition, first_steps, second_steps))
+            return Operation(value.type, "?", (condition, first, second))
         if isinstance(value, Constant) or value.type in dtypes.LITERALS:
             return value
         variable = Variable(name, value.type)
