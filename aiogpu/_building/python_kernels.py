@@ -30,6 +30,7 @@ def machine_of(info: DeviceInfo) -> Machine:
         limits.max_local_size,
         limits.max_local_items,
         min(memory, _CUDA_STATIC_SHARED) if language == "cuda" else memory,
+        language == "spirv" and "Mesa" in info.driver,
     )
 
 

@@ -162,3 +162,17 @@ async def test_literals_keep_their_digits_through_nested_choices(gpu, debug):
         out[0] = (out[0] + 1) * (0.2 if n == 0 else 0.1 if out[1] == 0 else 0.3)
 
     assert await outputs(gpu, choose, "f8", 2, 1) == [0.1, 0]
+
+
+async def test_what_an_optimiser_would_simplify(gpu):
+    @aiogpu.kernel
+    def tempt(out, small, large, fine, endless, zero):
+        out[0], out[1] = np.int64(small) >= 1, np.int64(np.float64(large)) - large
+        out[2], out[3] = endless * 0, endless - endless
+        out[4], out[5] = np.float32(small) // 0, endless * (small > 0)
+        out[6], out[7] = np.float32(fine), 0 if zero else small / zero
+
+    out = await gpu.zeros(8, "f8")
+    tempt(1, out, np.int8(-96), np.int64(2**60 + 1), np.float64(0.1), np.inf, 0)
+    wanted = [0, -1, np.nan, np.nan, -np.inf, np.nan, np.float32(0.1), -np.inf]
+    np.testing.assert_array_equal(await out.read(), wanted)

@@ -34,6 +34,7 @@ class Machine:
     max_local_size: Sequence[int]
     max_local_items: int
     max_local_memory: int
+    is_mesa: bool = False
 
     def lacks(self, feature: str, what: str) -> str:
         return (

@@ -9,7 +9,6 @@ from aiogpu._languages.python.fences import fenced_barriers
 from aiogpu._languages.python.tree import (
     Array,
     Atomic,
-    Constant,
     Expression,
     Function,
     Keyword,
@@ -112,7 +111,7 @@ class GlslWriter(Writer):
     def operation(self, node: Operation) -> Text:
         if not _is_arithmetic(node):
             return super().operation(node)
-        return f"exact{dtypes.bits(dtypes.in_register(node.type))}({self._within(node)[0]})", ATOM
+        return f"exact{dtypes.bits(dtypes.in_register(node.type))}({self.within(node)[0]})", ATOM
 
     def barrier(self, node: Keyword) -> str:
         return "groupMemoryBarrier(); " * (id(node) in self._fenced) + "barrier();"
@@ -133,16 +132,10 @@ class GlslWriter(Writer):
         yield f"      seen = atomicCompSwap({element}, expected, {total});"
         yield "  } while (seen != expected); }"
 
-    def _within(self, node: Expression) -> Text:
+    def within(self, node: Expression) -> Text:
+        """As a part of an expression that is exact already."""
         if isinstance(node, Operation) and _is_arithmetic(node):
-            operands = [self._within(each) for each in node.operands]
-            for at, each in enumerate(node.operands if node.operator in "*/" else ()):
-                # With a zero that it can see, lavapipe gives 0 where NaN or infinity is right.
-                if isinstance(each, Constant) and repr(float(each.value)) == "0.0":
-                    operands[at] = self.cast(
-                        dtypes.in_register(each.type), ("gl_NumWorkGroups.x == 0", 0)
-                    )
-            return self.join(node.operator, operands)
+            return self.join(node.operator, [self.within(each) for each in node.operands])
         return self.text(node)
 
     def _held_as(self, array: Array) -> str:
