@@ -176,3 +176,15 @@ async def test_what_an_optimiser_would_simplify(gpu):
     tempt(1, out, np.int8(-96), np.int64(2**60 + 1), np.float64(0.1), np.inf, 0)
     wanted = [0, -1, np.nan, np.nan, -np.inf, np.nan, np.float32(0.1), -np.inf]
     np.testing.assert_array_equal(await out.read(), wanted)
+
+
+async def test_constants_and_abs_tempt_no_optimiser(gpu):
+    @aiogpu.kernel
+    def tempt(out, a, zero, nan, least):
+        out[0], out[1], out[2], out[3] = a / 100, a // 0.1, 0 / zero, 0 / np.float64(zero)
+        out[4], out[5], out[6] = abs(nan) >= -0.9, abs(nan) >= 0, abs(least) < 0
+
+    out, a = await gpu.zeros(7, "f4"), np.float32(172)
+    tempt(1, out, a, 0.0, np.float64("nan"), np.int64(-(2**63)))
+    wanted = np.float32([a / 100, a // np.float32(0.1), np.nan, np.nan, 0, 0, 1])
+    np.testing.assert_array_equal(await out.read(), wanted)

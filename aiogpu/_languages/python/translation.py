@@ -25,7 +25,7 @@ from aiogpu._languages.python.tree import (
     read,
 )
 from aiogpu._languages.python.usage import Usage
-from aiogpu._languages.python.writers import writer_for
+from aiogpu._languages.python.writers import WRITERS
 
 _Sources = dict[Variable, Field]
 _DIVERGENT = (
@@ -69,7 +69,7 @@ def translate(request: Request) -> Translation:
     values = [variable for variable in sources if variable in usage.globals[entry]]
     values.sort(key=lambda variable: -dtypes.bits(variable.type))
     local = geometry.usual_group(request.machine, unit.dimensions)
-    writer = writer_for(request.machine)(request.machine, usage, buffers, values, local)
+    writer = WRITERS[request.machine.language](request.machine, usage, buffers, values, local)
     return Translation(
         text=writer.write(),
         language=writer.language,

@@ -1,0 +1,68 @@
+"""GLSL in which some values pass through a 0 that the driver can't see.
+
+Vulkan's optimisers change results where they know how a value was made, in spite of `precise`.
+They take `x * 0` and `0 / x` for 0, divide by a constant roughly, and take `abs(x)` to be positive.
+Mesa's also takes `x - x` for 0, drops a cast to a narrower float and back, and in version 22
+compares a widened integer wrongly.
+"""
+
+import math
+
+from aiogpu._languages.python import dtypes
+from aiogpu._languages.python.tree import Call, Constant, Convert, Expression, Operation
+from aiogpu._languages.python.writers.glsl import GlslWriter
+from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
+
+_UNSEEN = {
+    "float32": "uintBitsToFloat(floatBitsToUint(value) + UNSEEN_ZERO)",
+    "float64": "packDouble2x32(unpackDouble2x32(value) + UNSEEN_ZERO)",
+    "int32": "((value) + int(UNSEEN_ZERO))",
+    "int64": "((value) + int64_t(UNSEEN_ZERO))",
+}
+
+
+class GuardedGlslWriter(GlslWriter):
+    def heading(self) -> Lines:
+        yield from super().heading()
+        yield "#define UNSEEN_ZERO uint(gl_NumWorkGroups.x == 0)  // keeps the optimiser exact"
+        for type_, text in _UNSEEN.items():
+            if type_ in map(dtypes.in_register, self.usage.types & {*dtypes.ALL}):
+                yield f"#define unseen_{type_}(value) {text}"
+
+    def text(self, node: Expression) -> Text:
+        match node:
+            case Constant(type_, 0) if dtypes.is_float(type_):
+                return self._unseen(node)
+            case Call(_, function) if function.is_ours and function.name == "absolute":
+                return self._unseen(node)
+            case Convert() if self.machine.is_mesa and _changes_kind(node):
+                return self._unseen(node)
+            case Operation("bool", sign, both) if any(map(_is_negative_float, both)):
+                texts = [self._unseen(o) if _is_negative_float(o) else self.text(o) for o in both]
+                return self.join(sign, texts)
+        return super().text(node)
+
+    def within(self, node: Expression) -> Text:
+        match node:
+            case Operation(type_, "/" | "-" as sign, (left, right)) if dtypes.is_float(type_):
+                if self.machine.is_mesa if sign == "-" else not _is_power_of_two(right):
+                    return self.join(sign, [self.within(left), self._unseen(right)])
+        return super().within(node)
+
+    def _unseen(self, node: Expression) -> Text:
+        return f"unseen_{dtypes.in_register(node.type)}({super().text(node)[0]})", ATOM
+
+
+def _changes_kind(node: Convert) -> bool:
+    source, target = map(dtypes.in_register, (node.value.type, node.type))
+    if dtypes.is_float(target):
+        return source not in (target, "float32")
+    return (source, target) == ("int32", "int64")
+
+
+def _is_negative_float(node: Expression) -> bool:
+    return isinstance(node, Constant) and dtypes.is_float(node.type) and node.value < 0
+
+
+def _is_power_of_two(node: Expression) -> bool:
+    return isinstance(node, Constant) and math.frexp(node.value)[0] == 0.5
