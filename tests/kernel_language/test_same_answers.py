@@ -40,7 +40,7 @@ def program_of_expressions(seed, dtypes):
     return made.inputs, terms, "\n".join(lines)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 21}))  # that one misleads Vulkan's optimisers
 async def test_expressions(gpu, seed, tmp_path):
     dtypes = usable_dtypes(gpu)
     inputs, terms, text = program_of_expressions(seed, dtypes)

@@ -2,8 +2,8 @@
 
 Vulkan's optimisers change results where they know how a value was made, in spite of `precise`.
 They take `x * 0` and `0 / x` for 0, divide by a constant roughly, and take `abs(x)` to be positive.
-Mesa's also takes `x - x` for 0, drops a cast to a narrower float and back, and in version 22
-compares a widened integer wrongly.
+NVIDIA's can lose a bool that is added to a 64-bit integer. Mesa's takes `x - x` for 0, drops a cast
+to a narrower float and back, and in version 22 compares a widened integer wrongly.
 """
 
 import math
@@ -35,6 +35,8 @@ class GuardedGlslWriter(GlslWriter):
                 return self._unseen(node)
             case Call(_, function) if function.is_ours and function.name == "absolute":
                 return self._unseen(node)
+            case Convert("int64" | "uint64" as type_, Expression("bool") as flag):
+                return self.cast(type_, (f"uint({self.code(flag)}) + UNSEEN_ZERO", 0))
             case Convert() if self.machine.is_mesa and _changes_kind(node):
                 return self._unseen(node)
             case Operation("bool", sign, both) if any(map(_is_negative_float, both)):
