@@ -57,7 +57,7 @@ def element(frame: Frame, array: Array, index: Value) -> Element:
                 f"an index must be an integer, and this is a {at.type}; divide with `//`, or cast "
                 "it with `np.int32`. A variable is a float throughout if it is ever given one"
             )
-        if frame.unit.faults is not None and not frame.definition.is_ours:
+        if frame.checks_indices:
             # In a variable, as GLSL refuses a constant that is out of range.
             kept = Variable("at", dtypes.widened(at.type))
             frame.block.append(Assign(kept, cast(frame, at, kept.type)))

@@ -4,6 +4,7 @@ It is only a suspicion, since a test of the index may come out the same for a wh
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from aiogpu._languages.python.tree import (
     Assign,
@@ -13,7 +14,6 @@ from aiogpu._languages.python.tree import (
     If,
     Invoke,
     Keyword,
-    Node,
     Return,
     Statement,
     Variable,
@@ -26,13 +26,7 @@ from aiogpu._languages.python.usage import Usage
 def may_diverge(usage: Usage, indices: Iterable[Variable]) -> bool:
     """Whether a test of those puts a barrier in a branch, or a `return` ahead of one."""
     body, varying = usage.entry.body, set(indices)
-
-    def varies(*nodes: Node) -> bool:
-        return any(
-            not varying.isdisjoint(usage.globals[each] if isinstance(each, Function) else [each])
-            for each in walk(nodes)
-            if isinstance(each, Variable | Function)
-        )
+    varies = partial(usage.mentions, things=varying)
 
     count = -1
     while count < (count := len(varying)):

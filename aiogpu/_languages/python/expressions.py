@@ -219,7 +219,7 @@ class Expressions(Frame):
             if dtypes.is_float(index.type):
                 raise RefusalError("an index must be an integer; divide with `//`, or cast it")
             index = self.once(settled(self, index))
-            if self.unit.faults is not None and not self.definition.is_ours:
+            if self.checks_indices:
                 assert isinstance(self.node, ast.Subscript)
                 name = ast.unparse(self.node.value)
                 arrays.checked(self, name, 0, index, Constant("int", len(owner)))

@@ -1,32 +1,16 @@
 """Which barriers must order buffers too. On Vulkan, such a one can cost a tight loop 70% more."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from aiogpu._languages.python.tree import (
-    Array,
-    Count,
-    Function,
-    If,
-    Invoke,
-    Keyword,
-    Node,
-    Statement,
-    While,
-    walk,
-)
+from aiogpu._languages.python.tree import Count, If, Invoke, Keyword, Statement, While
 from aiogpu._languages.python.usage import Usage
 
 
 def fenced_barriers(usage: Usage) -> set[int]:
     """The ids of those that may be the first to follow a use of a buffer that is written."""
     written, found = usage.written.intersection(usage.arrays("argument")), set[int]()
-
-    def touches(node: Node) -> bool:
-        return any(
-            not written.isdisjoint(usage.globals[each] if isinstance(each, Function) else [each])
-            for each in walk([node])
-            if isinstance(each, Array | Function)
-        )
+    touches = partial(usage.mentions, things=written)
 
     def follow(block: Sequence[Statement], is_used: bool) -> bool:
         for node in block:

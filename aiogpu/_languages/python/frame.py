@@ -56,6 +56,10 @@ class Frame:
         self.block: list[Statement] = []
         self.node: ast.AST = definition.syntax  # that is being translated
 
+    @property
+    def checks_indices(self) -> bool:
+        return self.unit.faults is not None and not self.definition.is_ours
+
     @contextlib.contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
         """Gives a refusal the place of the innermost node."""

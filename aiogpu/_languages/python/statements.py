@@ -172,7 +172,7 @@ class Body(Variables):
         finally:
             self.loops -= 1
         body = self._nested(nodes, True)
-        if self.unit.faults is not None and not self.definition.is_ours:
+        if self.checks_indices:
             body[:0] = self._leaving_at_a_fault([*first, *body])
         if first:
             body = [*first, If(operators.negation(condition), [Keyword("break")]), *body]

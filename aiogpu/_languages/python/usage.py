@@ -1,6 +1,7 @@
 """What a finished tree uses, and how."""
 
 from collections import defaultdict
+from collections.abc import Set
 
 from aiogpu._languages.python.tree import (
     Array,
@@ -9,6 +10,7 @@ from aiogpu._languages.python.tree import (
     Function,
     Keyword,
     Load,
+    Node,
     Store,
     Variable,
     functions_of,
@@ -34,6 +36,14 @@ class Usage:
     def arrays(self, space: str) -> list[Array]:
         found = self.globals[self.entry]
         return [each for each in found if isinstance(each, Array) and each.space == space]
+
+    def mentions(self, node: Node, things: Set[Variable | Array]) -> bool:
+        """Whether it uses one of them, itself or through a function that it calls."""
+        return any(
+            not things.isdisjoint(self.globals[each] if isinstance(each, Function) else [each])
+            for each in walk([node])
+            if isinstance(each, Variable | Array | Function)
+        )
 
     def _add(self, function: Function) -> None:
         needed = self.globals[function] = {}

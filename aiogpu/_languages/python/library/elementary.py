@@ -12,6 +12,7 @@ import numpy as np
 
 from aiogpu._languages.python.library import raw
 from aiogpu._languages.python.library.floats import copysign, is_negative, ldexp, two_to
+from aiogpu._languages.python.library.integers import whole_power
 from aiogpu._languages.python.library.raw import Number
 
 Terms = tuple[float, ...]
@@ -110,7 +111,8 @@ def log2(x: Number) -> Number:
 def log10(x: Number) -> Number:
     near = log(x) * (1 / math.log(10))
     whole = raw.floor(near + 0.5)
-    return whole if 0 < whole < 23 and whole_power(x.dtype.type(10), whole) == x else near
+    is_exact = 0 < whole < 23 and whole_power(x.dtype.type(10), raw.convert(whole, np.int32)) == x
+    return whole if is_exact else near
 
 
 def log1p(x: Number) -> Number:
@@ -120,22 +122,12 @@ def log1p(x: Number) -> Number:
     return log(total) * (x / (total - 1))  # the ratio makes up for the rounding of the sum
 
 
-def whole_power(base: Number, exponent: Number) -> Number:
-    result, rest = base.dtype.type(1), raw.convert(exponent, np.int32)
-    while rest != 0:
-        if rest & 1:
-            result *= base
-        base *= base
-        rest >>= 1
-    return result
-
-
 def pow(a: Number, b: Number) -> Number:
     if a == 1 or b == 0 or (a == -1 and math.isinf(b)):
         return 1.0
     is_whole = raw.floor(b) == b
     if is_whole and 0 < b <= 32:
-        return whole_power(a, b)
+        return whole_power(a, raw.convert(b, np.int32))
     if -math.inf < a < 0 and not is_whole:
         return math.nan
     size = exp2(b * log2(abs(a)))

@@ -39,7 +39,12 @@ def integer_power(base: Number, exponent: Number) -> Number:
     """A negative exponent gives the true result, cut to an integer."""
     if raw.is_signed(base) and exponent < 0 and absolute(base) != 1:
         return 0
-    result, rest = base.dtype.type(1), raw.unsigned(exponent)
+    return whole_power(base, raw.unsigned(exponent))
+
+
+def whole_power(base: Number, exponent: Number) -> Number:
+    """Of a float too. The exponent is an integer that is not negative."""
+    result, rest = base.dtype.type(1), exponent
     while rest != 0:
         if rest & 1:
             result *= base
