@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.classify_load import PhotoOrder
-from benchmarks.measure import Row, carrying_on, failures, print_table
+from benchmarks.measure import Row, carrying_on, failures, finish, print_table
 from benchmarks.service import CONNECTING, PROCESSES, p99_ms
 from benchmarks.service_load import Connection, request, run_in
 from benchmarks.service_process import server
@@ -94,13 +94,7 @@ def main() -> int:
         print(f"| {way} | {row['requests_per_second']:,.0f} | {row['p99_ms'] or math.nan:.1f} |")
     print()
     print_table(rows := judge(report["ways"]))
-    if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        report["rows"] = [row.as_json() for row in rows]
-        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-    for error in failures:
-        print("failed:", error)
-    return 1 if failures else 0
+    return finish(report, rows, arguments.json)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Both take lists of token ids and give a NumPy array, in float32, with the same r
 import argparse
 import asyncio
 import gc
-import json
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import aiogpu
-from benchmarks.measure import Row, against, carrying_on, failures, interleave, print_table
+from benchmarks.measure import Row, against, carrying_on, failures, finish, interleave, print_table
 from examples.embed.encoder import Encoder
 from examples.embed.kernels import EPSILON, HEADS, INNER, LONGEST, WIDTH
 from examples.embed.weights import Tensors, arrange, random_tensors
@@ -137,13 +136,7 @@ def main() -> int:
     notes, rows = asyncio.run(run(arguments.selectors or [None], arguments.seconds))
     print("", *notes, "", sep="\n")
     print_table(rows)
-    if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        report = {"notes": notes, "rows": [row.as_json() for row in rows], "errors": failures}
-        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-    for error in failures:
-        print("failed:", error)
-    return 1 if failures else 0
+    return finish({"notes": notes, "errors": failures}, rows, arguments.json)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 Work = Callable[[], Awaitable[Any]]
@@ -86,6 +88,17 @@ def print_table(rows: list[Row]) -> None:
     print("| backend | work | aiogpu | peer | ratio | target |\n|---|---|---|---|---|---|")
     for row in rows:
         print(f"| {' | '.join(row.cells())} |")
+
+
+def finish(report: dict[str, Any], rows: list[Row], saved: Path | None) -> int:
+    """Saves the report with its rows, names what failed, and gives the exit status."""
+    if saved:
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        whole = {**report, "rows": [row.as_json() for row in rows]}
+        saved.write_text(json.dumps(whole, indent=1) + "\n")
+    for error in failures:
+        print("failed:", error)
+    return 1 if failures else 0
 
 
 def figure(number: float) -> str:
