@@ -23,6 +23,7 @@ _BITS = {
 class CudaWriter(CWriter):
     language = "cuda"
     kernel = 'extern "C" __global__'
+    is_nvidia = True
     types: ClassVar = {
         "bool": "bool", "int8": "signed char", "uint8": "unsigned char",
         "int16": "short", "uint16": "unsigned short", "int32": "int", "uint32": "unsigned",
@@ -38,6 +39,7 @@ class CudaWriter(CWriter):
 
     def heading(self) -> Lines:
         yield "// Built with --fmad=false, so that each operation rounds as it does in Python."
+        yield from super().heading()
 
     def qualifier(self, function: Function) -> str:
         return "static __device__ inline "

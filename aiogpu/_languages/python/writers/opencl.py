@@ -28,6 +28,10 @@ class OpenCLWriter(CWriter):
         "int32": "", "uint32": "u", "int64": "L", "uint64": "UL", "float32": "f", "float64": "",
     }  # fmt: skip
 
+    @property
+    def is_nvidia(self) -> bool:
+        return "cl_nv_compiler_options" in self.machine.features
+
     def options(self) -> list[str]:
         return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.machine.rounds_division]
 
@@ -40,6 +44,7 @@ class OpenCLWriter(CWriter):
             yield "#pragma OPENCL EXTENSION cl_khr_int64_extended_atomics : enable"
         for type_ in sorted({self.types[a.stored] for a in self.buffers if self._may_alias(a)}):
             yield f"typedef {type_} __attribute__((may_alias)) any_{type_};"
+        yield from super().heading()
 
     def pointee(self, array: Array) -> str:
         return "any_" * self._may_alias(array) + self.types[array.stored]
@@ -77,7 +82,7 @@ class OpenCLWriter(CWriter):
         if not dtypes.is_float(type_):
             name = prefix + _ATOMICS.get(node.operation, node.operation)
             yield f"{old} = {name}(&{element}, {', '.join(operands)});"
-        elif node.array.space == "argument" and "cl_nv_compiler_options" in self.machine.features:
+        elif node.array.space == "argument" and self.is_nvidia:
             # Where many add to one element, the loop below is far slower.
             kind = "d" if width == 64 else "f"
             yield f'asm volatile("atom.global.add.f{width} %0, [%1], %2;" : "={kind}"({old})'

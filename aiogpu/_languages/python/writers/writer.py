@@ -285,6 +285,16 @@ def bound(text: Text, least: int) -> str:
     return text[0] if text[1] >= least else f"({text[0]})"
 
 
+def is_negation(node: Expression) -> bool:
+    """Of a signed integer, however it is spelled."""
+    match node:
+        case Operation(_, "-", (_,) | (Constant(_, 0), _)):
+            return dtypes.is_signed(node.type) and node.wraps
+        case Operation(_, "*", (Constant(_, -1), _) | (_, Constant(_, -1))):
+            return dtypes.is_signed(node.type) and node.wraps
+    return False
+
+
 def indented(lines: Iterable[str]) -> Lines:
     return (f"    {line}" for line in lines)
 
