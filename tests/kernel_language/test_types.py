@@ -155,6 +155,27 @@ def make(T):
         await outputs(gpu, module.make(np.float64), "f8", 1, 0.1)
 
 
+async def test_a_global_does_not_stand_in_for_an_enclosing_variable(gpu, tmp_path):
+    text = """
+import aiogpu
+real, wide = np.float32, np.float64
+def make(real):
+    @aiogpu.kernel
+    def shadowed(out, a: "real"):
+        out[0] = a
+    @aiogpu.kernel
+    def kept(out, a: "real", b: "wide"):
+        out[0] = real(a) * b
+    return shadowed, kept
+def unrelated(wide):
+    pass
+"""
+    shadowed, kept = programs.load(tmp_path, "texts", text).make(np.float64)
+    assert await outputs(gpu, kept, "f8", 1, 0.1, 0.3) == [0.1 * 0.3]
+    with pytest.raises(aiogpu.BuildError, match="the annotation of 'a' in 'shadowed'"):
+        await outputs(gpu, shadowed, "f8", 1, 0.1)
+
+
 @pytest.mark.parametrize("debug", [False, True])
 async def test_literals_keep_their_digits_through_nested_choices(gpu, debug):
     @aiogpu.kernel(debug=debug)

@@ -1,5 +1,7 @@
 """The annotations of a function's parameters, also where Python keeps them as text."""
 
+import ast
+import contextlib
 import inspect
 import sys
 from collections import ChainMap
@@ -11,26 +13,42 @@ from typing import Any
 import numpy as np
 
 LOST = object()  # one with a name that can't be looked up, as of an enclosing function's variable
+_NUMPY = {"np": np, "numpy": np}
 
 
 def annotations_of(
     function: FunctionType, enclosed: Callable[[], dict[str, Any]]
 ) -> Iterator[tuple[str, object]]:
+    for name, annotation in _as_kept(function).items():
+        is_text = isinstance(annotation, str)
+        yield name, _evaluated(annotation, function, enclosed()) if is_text else annotation
+
+
+def taken_for_globals(function: FunctionType) -> dict[str, list[str]]:
+    """The names in each annotation that may rather mean a variable of an enclosing function."""
+    if "<locals>" not in function.__code__.co_qualname:
+        return {}
+    known = {*function.__code__.co_freevars, *_generic(function), *_NUMPY}
+    texts = {name: each for name, each in _as_kept(function).items() if isinstance(each, str)}
+    return {name: sorted(_names_in(text) - known) for name, text in texts.items()}
+
+
+def _as_kept(function: FunctionType) -> dict[str, Any]:
     if sys.version_info >= (3, 14):  # where one with an undefined name would raise
         from annotationlib import Format
 
         found = inspect.get_annotations(function, format=Format.FORWARDREF)
     else:
         found = function.__annotations__
-    for name, annotation in found.items():
-        if name != "return":
-            is_text = isinstance(annotation, str)
-            yield name, _evaluated(annotation, function, enclosed()) if is_text else annotation
+    return {name: annotation for name, annotation in found.items() if name != "return"}
+
+
+def _generic(function: FunctionType) -> dict[str, Any]:
+    return {each.__name__: each for each in getattr(function, "__type_params__", ())}
 
 
 def _evaluated(text: str, function: FunctionType, enclosed: dict[str, Any]) -> object:
-    generic = {each.__name__: each for each in getattr(function, "__type_params__", ())}
-    scope = ChainMap(enclosed, generic, function.__globals__, {"np": np, "numpy": np})
+    scope = ChainMap(enclosed, _generic(function), function.__globals__, _NUMPY)
     try:
         return eval(_compiled(text), {}, scope)
     except NameError:
@@ -42,3 +60,11 @@ def _evaluated(text: str, function: FunctionType, enclosed: dict[str, Any]) -> o
 @lru_cache(256)
 def _compiled(text: str) -> CodeType:
     return compile(text.strip("'\""), "<annotation>", "eval")
+
+
+@lru_cache(256)
+def _names_in(text: str) -> frozenset[str]:
+    with contextlib.suppress(SyntaxError):
+        nodes = ast.walk(ast.parse(text.strip("'\"")))
+        return frozenset(each.id for each in nodes if isinstance(each, ast.Name))
+    return frozenset()

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import BuildError
-from aiogpu._languages.python.annotations import LOST, annotations_of
+from aiogpu._languages.python.annotations import LOST, annotations_of, taken_for_globals
 from aiogpu._languages.python.dtypes import ALL
 from aiogpu._languages.python.fingerprints import bytecode
 from aiogpu._languages.python.inputs import only_read
@@ -95,6 +95,7 @@ class Capture:
                 "line": function.__code__.co_firstlineno,
                 "text": lines and "".join(lines),
                 "free": function.__code__.co_freevars,
+                "annotated": taken_for_globals(function),
                 "span": span_of(function.__code__),
                 "bytecode": bytecode(function.__code__),
                 "scope": dict(scope),

@@ -84,7 +84,8 @@ class Definition:
 
     def annotation(self, parameter: str) -> str | None:
         """The NumPy type that a number takes there."""
-        if isinstance(found := self.scope.get(f"{parameter}:"), Foreign):
+        found, names = self.scope.get(f"{parameter}:"), self._fields["annotated"].get(parameter, ())
+        if isinstance(found, Foreign) or any(name in self._enclosing_variables for name in names):
             raise RefusalError(
                 f"the annotation of {parameter!r} in {self.name!r} names something that Python has "
                 "not kept; write a type such as `np.float64`, use that name in the body too, or "
@@ -97,6 +98,19 @@ class Definition:
         line = self._lines[number - 1]
         column = len(line.encode()[:offset].decode(errors="ignore")) + 1  # Python counts bytes
         return Diagnostic(self._fields["file"], number, column, message, severity, line)
+
+    @cached_property
+    def _enclosing_variables(self) -> set[str]:
+        with warnings.catch_warnings(action="ignore"):
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            module = compile(self._fields["text"], "", "exec", flags, dont_inherit=True)
+        own = self.name, self._fields["line"]
+        return {
+            name
+            for outer in _codes(module)
+            if any((code.co_name, code.co_firstlineno) == own for code in _codes(outer))
+            for name in outer.co_varnames + outer.co_cellvars
+        }
 
     def _statement(self) -> ast.AST:
         """Only its own lines are parsed, as `source` does this on the caller's thread."""
