@@ -60,6 +60,9 @@ def prepare() -> tuple[int, int]:
         _guard(int(lifeline), int(parent), scratch)
         # A crash is reported to the parent. Dumping a driver's core would delay that by seconds.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Not the default: where other programs fill the cores, such a worker all but stops.
+    if sys.platform == "linux" and os.environ.get("AIOGPU_BUILD_IDLE") == "1":
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
     # From here on, whatever a compiler prints goes to the same file as stderr.
     requests, replies = os.dup(0), os.dup(1)

@@ -10,7 +10,16 @@ from pathlib import Path
 import pytest
 
 import aiogpu
-from tests.building.faults import FAULTY_BOOT, Gate, alive, eventually, faulty_pool, fresh, store
+from tests.building.faults import (
+    FAULTY_BOOT,
+    REAL_BOOT,
+    Gate,
+    alive,
+    eventually,
+    faulty_pool,
+    fresh,
+    store,
+)
 
 pytestmark = pytest.mark.processes
 
@@ -118,6 +127,25 @@ def test_a_hung_compiler_dies_with_its_parent(backend, start, gate):
     parent.kill()
     eventually(lambda: not (alive(held.worker) or alive(held.child)))
     assert not os.path.exists(held.scratch)
+
+
+# It ends at once, as an idle worker could wait for ever beside other tests.
+POLICY_BOOT = """
+import os, runpy
+runpy.run_path(os.environ["REAL_BOOT"])["prepare"]()
+print("policies", os.sched_getscheduler(os.getppid()), os.sched_getscheduler(0), flush=True)
+os._exit(1)
+"""
+
+
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_workers_can_be_kept_to_idle_cores(backend, start, tmp_path, setting):
+    (boot := tmp_path / "boot.py").write_text(POLICY_BOOT)
+    parent = start(
+        store(backend, fresh()), BOOT=str(boot), REAL_BOOT=REAL_BOOT, AIOGPU_BUILD_IDLE=setting
+    )
+    own = os.sched_getscheduler(0)
+    assert f"policies {own} {os.SCHED_IDLE if setting == '1' else own}" in parent.communicate()[1]
 
 
 def test_ctrl_c_does_not_reach_a_worker(backend, start, gate):
