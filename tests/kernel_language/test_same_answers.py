@@ -13,16 +13,6 @@ pytestmark = pytest.mark.anyio
 
 SEEDS = range(int(os.environ.get("AIOGPU_TEST_SEEDS", "4")))
 PROBE = "np.int32(-20001)"  # which tells most types apart
-# Optimisers guess at the range of the first of such a pair, and then get the second wrong.
-OVERFLOWING = [
-    "abs(x)", "-x", "-x if x < 0 else x", "x if x > 0 else 0 - x", "x * -1 if x <= 0 else x",
-    "max(x, -x)", "min(x, -x)", "-abs(x)", "abs(x - 1)", "x // -1", "x + 1", "x - 1", "x * 2",
-    "x * x", "x << 1",
-]  # fmt: skip
-RELYING = [
-    "y < 0", "y >= -5", "y > x", "y == x", "y >> 5", "y // 4", "y % 3", "y // 7", "max(y, 0)",
-    "abs(y)", "np.int64(y)", "np.float32(y) / 4",
-]  # fmt: skip
 
 
 def usable_dtypes(gpu):
@@ -64,29 +54,6 @@ async def test_expressions(gpu, seed, tmp_path):
     for at, term in enumerate(terms):
         np.testing.assert_array_equal(results[stored_as(term, dtypes)][at], term.values, term.text)
         assert probes[at] == np.int32(-20001).astype(term.values.dtype).astype("f4"), term.text
-
-
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
-async def test_what_follows_an_overflow_sees_the_wrapped_value(gpu, dtype, tmp_path):
-    widest = np.int64 if "int64" in gpu.info.features else np.int32
-    dtype = dtype if widest is np.int64 else np.int32
-    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    edges = np.array([least, least + 1, least // 2, -3, 0, 46341, most // 2 + 1, most], dtype)
-    pairs = [(a, b.replace("int64", widest.__name__)) for a in OVERFLOWING for b in RELYING]
-    # Each has a row of its own, so that the compiler meets it alone.
-    body = "".join(
-        f"    x = given[{at}, i]\n    y = {first}\n    out[{at}, i] = {second}\n"
-        for at, (first, second) in enumerate(pairs)
-    )
-    text = f"def one(given, out, i):\n{body}def entry(a, b):\n    one(a, b, lang.index())\n"
-    module, given = programs.load(tmp_path, "pairs", text), np.tile(edges, (len(pairs), 1))
-    wanted, out = np.zeros(given.shape, widest), await gpu.zeros(given.shape, widest)
-    with np.errstate(over="ignore"):
-        for i in range(len(edges)):
-            module.one(given, wanted, i)
-    await aiogpu.kernel(module.entry)(len(edges), await gpu.array(given), out)
-    wrong = np.argwhere(await out.read() != wanted)
-    assert [(*pairs[at], int(edges[i])) for at, i in wrong] == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)

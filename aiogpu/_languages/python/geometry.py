@@ -59,8 +59,8 @@ def exact_axes(unit: Unit, has_barrier: bool) -> int:
 def opening(unit: Unit, has_barrier: bool) -> list[Statement]:
     """What it reads as "launch_..." is for the launch to give.
 
-    A short kernel feels each instruction here. So "launch_plain" is the size along x, or 0 if the
-    launch is folded or has an offset, and one test finds both those and the surplus work-items.
+    A short kernel feels each instruction here. "launch_plain" is the size along x, or 0 if the
+    launch is folded or has an offset, so that one test can find both those and surplus work-items.
     """
     axes, asked = range(unit.dimensions or 3), set(unit.geometry)
     sizes = [read(_variable(unit, "launch_size", axis)) for axis in axes]
@@ -81,20 +81,24 @@ def opening(unit: Unit, has_barrier: bool) -> list[Statement]:
         tests = (_test(">=", read(item), end) for item, end in zip(items, bounds, strict=True))
         return reduce(partial(_test, "||"), tests)
 
-    unusual: list[Statement] = []
-    if min(unit.machine.max_groups[: len(axes)]) < _ANY_COUNT:
-        unusual += [_unfolding(read(_variable(unit, "launch_folded", 0)), groups, counts), *placing]
+    folded = read(_variable(unit, "launch_folded", 0))
+    may_fold = min(unit.machine.max_groups[: len(axes)]) < _ANY_COUNT
+    in_full = [_unfolding(folded, groups, counts)] * may_fold + placing
     if not has_barrier:
-        unusual = [If(_test("!=", plain, _ZERO), [Return()]), *unusual]
-        unusual.append(If(is_outside(sizes), [Return()]))
+        in_full.append(If(is_outside(sizes), [Return()]))
     for axis, item in enumerate(items):
         first = read(_variable(unit, "launch_first", axis))
-        unusual.append(Assign(item, _combined("+", read(item), first)))
+        in_full.append(Assign(item, _combined("+", read(item), first)))
     lines: list[Statement] = [
-        *(Assign(groups[axis], Position("uint32", "group_index", axis)) for axis in axes),
-        *placing,
-        If(_test("==", plain, _ZERO) if has_barrier else is_outside([plain, *sizes[1:]]), unusual),
+        Assign(groups[axis], Position("uint32", "group_index", axis)) for axis in axes
     ]
+    if has_barrier:
+        lines += [*placing, If(_test("==", plain, _ZERO), in_full)]
+    elif unit.machine.language == "spirv":  # the others' compilers do better with no shortcut
+        surplus = If(_test("!=", plain, _ZERO), [Return()])
+        lines += [*placing, If(is_outside([plain, *sizes[1:]]), [surplus, *in_full])]
+    else:
+        lines += in_full
     for axis in axes:
         is_indirect = _test("==", sizes[axis], Constant("uint32", _ON_THE_DEVICE))
         count = Position("uint32", "group_count", axis)
@@ -130,7 +134,7 @@ def _unfolding(total: Read, groups: list[Variable], counts: list[Expression]) ->
     for group, count in zip(groups, counts, strict=True):
         lines.append(Assign(group, _combined("%", rest, count)))
         rest = _combined("/", rest, count)
-    return If(_test("!=", total, _ZERO), lines)
+    return If(_test("!=", total, _ZERO), lines, is_rare=True)
 
 
 def _variable(unit: Unit, name: str, axis: int, type_: str = "uint32") -> Variable:

@@ -145,6 +145,7 @@ class If:
     condition: Expression
     then: list[Statement]
     otherwise: list[Statement] = field(default_factory=list)
+    is_rare: bool = False
 
 
 @dataclass

@@ -13,7 +13,8 @@ def floor_divide(a: Number, b: Number) -> Number:
         return 0 if b == 0 else quotient
     is_trivial = b == 0 or b == -1  # the other is the one that can overflow
     quotient = raw.quotient(a, 1 if is_trivial else b)
-    return a * b if is_trivial else quotient - ((a ^ b) < 0 and quotient * b != a)
+    rest = a - quotient * b  # whose sign, unlike that of `a`, no optimiser guesses
+    return a * b if is_trivial else quotient - (rest != 0 and (rest ^ b) < 0)
 
 
 def modulo(a: Number, b: Number) -> Number:

@@ -1,9 +1,11 @@
 """What OpenCL C and CUDA C++ share: pointers, and signed integers that mustn't overflow."""
 
 from abc import abstractmethod
+from functools import cached_property
 
 from aiogpu._languages.python import dtypes
-from aiogpu._languages.python.tree import Array, Expression, Function, Operation, Variable, walk
+from aiogpu._languages.python.tree import Array, Expression, Function, Operation, Variable
+from aiogpu._languages.python.writers.guards import is_float_constant, is_negation
 from aiogpu._languages.python.writers.writer import (
     ATOM,
     UNARY,
@@ -12,7 +14,6 @@ from aiogpu._languages.python.writers.writer import (
     Writer,
     bound,
     indented,
-    is_negation,
 )
 
 
@@ -33,13 +34,15 @@ class CWriter(Writer):
         """Its declaration. With the alignment known, neighbouring loads become one."""
 
     def heading(self) -> Lines:
-        nodes = walk([each for function in self.usage.functions for each in function.body])
-        hidden = {n.type for n in nodes if isinstance(n, Operation) and self._is_hidden(n)}
-        for name in sorted({*map(dtypes.in_register, hidden)}):
-            type_, kind = self.types[name], "l" if name == "int64" else "r"
+        for name in sorted(self._unseen_types):
+            type_, total = self.types[name], "value + (groups == 0)"
+            if dtypes.is_float(name):
+                total = f"{self.native('bits', name, ['value'])} + (groups == 0)"
+                total = self.native("from_bits", dtypes.unsigned(name), [total])
             yield f"{self.qualifier(self.usage.entry)}{type_} unseen_{name}({type_} value) {{"
-            yield f'    asm("" : "+{kind}"(value));  // keeps the optimiser exact'
-            yield "    return value;"
+            yield "    unsigned groups;  // never 0, which keeps the optimiser exact"
+            yield '    asm("mov.u32 %0, %%nctaid.x;" : "=r"(groups));'
+            yield f"    return {total};"
             yield "}"
 
     def pointee(self, array: Array) -> str:
@@ -64,17 +67,27 @@ class CWriter(Writer):
     def cast(self, type_: str, value: Text) -> Text:
         return f"({self.types[type_]}){bound(value, UNARY)}", UNARY
 
+    def rare(self, condition: str) -> str:
+        return f"__builtin_expect({condition}, 0)" if self.is_nvidia else condition
+
     def operation(self, node: Operation) -> Text:
+        if self.is_nvidia and node.type == "bool":
+            pairs = ((each, self.text(each)) for each in node.operands)
+            texts = [self._unseen(o, text) if is_float_constant(o) else text for o, text in pairs]
+            return self.join(node.operator, texts)
         if not _wraps(node):
             return super().operation(node)
         text = self.cast(node.type, self._wrapping(node))
-        if self._is_hidden(node):
-            return f"unseen_{dtypes.in_register(node.type)}({text[0]})", ATOM
-        return text
+        return self._unseen(node, text) if self.is_nvidia and is_negation(node) else text
 
-    def _is_hidden(self, node: Operation) -> bool:
-        """NVIDIA's compiler makes `abs` of a choice with a negation, and takes it as positive."""
-        return self.is_nvidia and is_negation(node)
+    def _unseen(self, node: Expression, text: Text) -> Text:
+        self._unseen_types.add(type_ := dtypes.in_register(node.type))
+        return f"unseen_{type_}({text[0]})", ATOM
+
+    @cached_property
+    def _unseen_types(self) -> set[str]:
+        """Whole once the functions are written, which is before the heading."""
+        return set()
 
     def _wrapping(self, node: Operation) -> Text:
         first, *rest = node.operands

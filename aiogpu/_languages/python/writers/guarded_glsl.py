@@ -1,10 +1,10 @@
 """GLSL in which some values pass through a 0 that the driver can't see.
 
 Vulkan's optimisers change results where they know how a value was made, in spite of `precise`.
-They take `x * 0` and `0 / x` for 0, divide by a constant roughly, and take `abs(x)` to be positive.
-NVIDIA's can lose a bool that is added to a 64-bit integer, and the sign of a constant that one is
-compared with. Mesa's takes `x - x` for 0, drops a cast to a narrower float and back, and in version
-22 compares a widened integer wrongly.
+Beyond `guards.py`, they take `x * 0` and `0 / x` for 0, and divide by a constant roughly.
+NVIDIA's takes `x == x` to be true of some NaNs, can lose a bool that is added to a 64-bit integer,
+and compares a shifted one with a constant as if it had no sign. Mesa's takes `x - x` for 0, drops a
+cast to a narrower float and back, and in version 22 compares a widened integer wrongly.
 """
 
 import math
@@ -12,7 +12,8 @@ import math
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.tree import Constant, Convert, Expression, Operation
 from aiogpu._languages.python.writers.glsl import GlslWriter
-from aiogpu._languages.python.writers.writer import ATOM, Lines, Text, is_negation
+from aiogpu._languages.python.writers.guards import is_float_constant, is_negation
+from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
 _UNSEEN = {
     "float32": "uintBitsToFloat(floatBitsToUint(value) + UNSEEN_ZERO)",
@@ -34,15 +35,17 @@ class GuardedGlslWriter(GlslWriter):
         match node:
             case Constant(type_, 0) if dtypes.is_float(type_):
                 return self._unseen(node)
-            case Operation() if is_negation(node):  # of which a choice would make `abs`
+            case Operation() if is_negation(node):
                 return self._unseen(node)
             case Convert("int64" | "uint64" as type_, Expression("bool") as flag):
                 return self.cast(type_, (f"uint({self.code(flag)}) + UNSEEN_ZERO", 0))
             case Convert() if self.machine.is_mesa and _changes_kind(node):
                 return self._unseen(node)
-            case Operation("bool", sign, both) if any(map(_loses_sign, both)):
-                texts = [self._unseen(o) if _loses_sign(o) else self.text(o) for o in both]
+            case Operation("bool", sign, both) if any(map(_is_risky_bound, both)):
+                texts = [self._unseen(o) if _is_risky_bound(o) else self.text(o) for o in both]
                 return self.join(sign, texts)
+            case Operation("bool", "==" | "!=" as sign, (a, b)) if dtypes.is_float(a.type):
+                return self.join(sign, [self.text(a), self._unseen(b)])
         return super().text(node)
 
     def within(self, node: Expression) -> Text:
@@ -63,10 +66,8 @@ def _changes_kind(node: Convert) -> bool:
     return (source, target) == ("int32", "int64")
 
 
-def _loses_sign(node: Expression) -> bool:
-    return (
-        isinstance(node, Constant) and dtypes.in_register(node.type) != "int32" and node.value < 0
-    )
+def _is_risky_bound(node: Expression) -> bool:
+    return is_float_constant(node) or (isinstance(node, Constant) and node.type == "int64")
 
 
 def _is_power_of_two(node: Expression) -> bool:

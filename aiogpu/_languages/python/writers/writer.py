@@ -119,6 +119,10 @@ class Writer(ABC):
     def stored(self, array: Array, value: Text) -> str:
         return (self.cast(array.stored, value) if dtypes.bits(array.stored) < 32 else value)[0]
 
+    def rare(self, condition: str) -> str:
+        """With a hint that it seldom holds."""
+        return condition
+
     def operation(self, node: Operation) -> Text:
         return self.join(node.operator, [self.text(each) for each in node.operands])
 
@@ -190,7 +194,8 @@ class Writer(ABC):
             case Invoke(targets, call):
                 yield f"{''.join(f'{self.name(each)} = ' for each in targets)}{self.code(call)};"
             case If(condition, then, otherwise):
-                yield f"if ({self.code(condition)}) {{"
+                test = self.code(condition)
+                yield f"if ({self.rare(test) if node.is_rare else test}) {{"
                 yield from self._block(then)
                 if otherwise:
                     yield "} else {"
@@ -283,16 +288,6 @@ class Writer(ABC):
 
 def bound(text: Text, least: int) -> str:
     return text[0] if text[1] >= least else f"({text[0]})"
-
-
-def is_negation(node: Expression) -> bool:
-    """Of a signed integer, however it is spelled."""
-    match node:
-        case Operation(_, "-", (_,) | (Constant(_, 0), _)):
-            return dtypes.is_signed(node.type) and node.wraps
-        case Operation(_, "*", (Constant(_, -1), _) | (_, Constant(_, -1))):
-            return dtypes.is_signed(node.type) and node.wraps
-    return False
 
 
 def indented(lines: Iterable[str]) -> Lines:
