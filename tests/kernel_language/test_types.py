@@ -159,21 +159,31 @@ async def test_a_global_does_not_stand_in_for_an_enclosing_variable(gpu, tmp_pat
     text = """
 import aiogpu
 real, wide = np.float32, np.float64
+from numpy import float64
+class Holder:
+    real = np.float64
+    @aiogpu.kernel
+    def shadowed(out, a: "real"):
+        out[0] = a
 def make(real):
+    from numpy import float64
+    _ = [wide for wide in range(2)]
     @aiogpu.kernel
     def shadowed(out, a: "real"):
         out[0] = a
     @aiogpu.kernel
-    def kept(out, a: "real", b: "wide"):
-        out[0] = real(a) * b
+    def kept(out, a: "real", b: "wide", c: "float64"):
+        out[0] = real(a) * b * c
     return shadowed, kept
 def unrelated(wide):
     pass
 """
-    shadowed, kept = programs.load(tmp_path, "texts", text).make(np.float64)
-    assert await outputs(gpu, kept, "f8", 1, 0.1, 0.3) == [0.1 * 0.3]
-    with pytest.raises(aiogpu.BuildError, match="the annotation of 'a' in 'shadowed'"):
-        await outputs(gpu, shadowed, "f8", 1, 0.1)
+    module = programs.load(tmp_path, "texts", text)
+    shadowed, kept = module.make(np.float64)
+    assert await outputs(gpu, kept, "f8", 1, 0.1, 0.3, 0.7) == [0.1 * 0.3 * 0.7]
+    for kernel in (shadowed, module.Holder.shadowed):
+        with pytest.raises(aiogpu.BuildError, match="the annotation of 'a' in 'shadowed'"):
+            await outputs(gpu, kernel, "f8", 1, 0.1)
 
 
 @pytest.mark.parametrize("debug", [False, True])

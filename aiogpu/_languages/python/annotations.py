@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import sys
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -14,6 +15,7 @@ import numpy as np
 
 LOST = object()  # one with a name that can't be looked up, as of an enclosing function's variable
 _NUMPY = {"np": np, "numpy": np}
+_BLOCKS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 def annotations_of(
@@ -25,12 +27,37 @@ def annotations_of(
 
 
 def taken_for_globals(function: FunctionType) -> dict[str, list[str]]:
-    """The names in each annotation that may rather mean a variable of an enclosing function."""
-    if "<locals>" not in function.__code__.co_qualname:
+    """The globals in each annotation that a variable around the function may have hidden."""
+    if "." not in function.__code__.co_qualname:
         return {}
     known = {*function.__code__.co_freevars, *_generic(function), *_NUMPY}
-    texts = {name: each for name, each in _as_kept(function).items() if isinstance(each, str)}
-    return {name: sorted(_names_in(text) - known) for name, text in texts.items()}
+    return {
+        parameter: sorted(name for name in _names_in(text) - known if name in function.__globals__)
+        for parameter, text in _as_kept(function).items()
+        if isinstance(text, str)
+    }
+
+
+def variables_around(source: str, line: int) -> set[str]:
+    """Of the functions around the one that begins there, and of its own class."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = ast.walk(ast.parse(source))
+    except SyntaxError:  # the file is being edited, somewhere else
+        return set()
+    around = [n for n in nodes if isinstance(n, _BLOCKS) and n.lineno < line <= (n.end_lineno or 0)]
+    visible = [n for n in around if not isinstance(n, ast.ClassDef) or n is around[-1]]
+    return {name for each in visible for name in _assigned(each)}
+
+
+def _assigned(parent: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, (*_BLOCKS, ast.Lambda, ast.comprehension)):
+            yield from _assigned(node)
 
 
 def _as_kept(function: FunctionType) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from aiogpu._errors import Diagnostic
+from aiogpu._languages.python.annotations import variables_around
 from aiogpu._languages.python.capture import Meaning, no_source, span_of
 from aiogpu._languages.python.fingerprints import bytecode, fingerprint
 from aiogpu._languages.python.tree import Array, Constant, Expression
@@ -85,7 +86,7 @@ class Definition:
     def annotation(self, parameter: str) -> str | None:
         """The NumPy type that a number takes there."""
         found, names = self.scope.get(f"{parameter}:"), self._fields["annotated"].get(parameter, ())
-        if isinstance(found, Foreign) or any(name in self._enclosing_variables for name in names):
+        if isinstance(found, Foreign) or any(name in self._variables_around for name in names):
             raise RefusalError(
                 f"the annotation of {parameter!r} in {self.name!r} names something that Python has "
                 "not kept; write a type such as `np.float64`, use that name in the body too, or "
@@ -100,17 +101,8 @@ class Definition:
         return Diagnostic(self._fields["file"], number, column, message, severity, line)
 
     @cached_property
-    def _enclosing_variables(self) -> set[str]:
-        with warnings.catch_warnings(action="ignore"):
-            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            module = compile(self._fields["text"], "", "exec", flags, dont_inherit=True)
-        own = self.name, self._fields["line"]
-        return {
-            name
-            for outer in _codes(module)
-            if any((code.co_name, code.co_firstlineno) == own for code in _codes(outer))
-            for name in outer.co_varnames + outer.co_cellvars
-        }
+    def _variables_around(self) -> set[str]:
+        return variables_around(self._fields["text"] or "", self._fields["line"])
 
     def _statement(self) -> ast.AST:
         """Only its own lines are parsed, as `source` does this on the caller's thread."""
