@@ -12,15 +12,15 @@ pytestmark = pytest.mark.anyio
 
 OVERFLOWING = [
     "abs(x)", "-x", "-x if x < 0 else x", "x if x > 0 else 0 - x", "x * -1 if x <= 0 else x",
-    "(x ^ x >> 63) - (x >> 63)", "max(x, -x)", "min(x, -x)", "min(x, -z)", "x // -1", "x + 1",
-    "x * 2", "x * x", "x << 1", "x << 3 >> 3",
+    "(x ^ x >> 63) - (x >> 63)", "max(x, -x)", "min(x, -x)", "min(x, -z)", "-x + 0 if x < 0 else x",
+    "x // -1", "x + 1", "x * 2", "x * x", "x << 1", "x << 3 >> 3", "min(x, ~z + 1)",
 ]  # fmt: skip
 ON_INTEGERS = [
     "y < 0", "y > 0", "y >= -5", "y > x", "y >> 5", "y // 4", "y % 3", "y // 7", "max(y, 0)",
     "min(y, z)", "abs(y)", "np.float32(y) > 3",
 ]  # fmt: skip
 KEEPING_NAN = ["abs(x)", "-abs(x)", "x * x", "x // 2"]
-ON_FLOATS = ["y >= 0", "y > -1", "y <= 1", "y == y", "y != y"]
+ON_FLOATS = ["y >= 0", "y > -1", "y <= 1", "y == y", "y != y", "y <= y"]
 
 
 async def wrong_pairs(gpu, folder, firsts, seconds, edges):

@@ -60,7 +60,8 @@ def opening(unit: Unit, has_barrier: bool) -> list[Statement]:
     """What it reads as "launch_..." is for the launch to give.
 
     A short kernel feels each instruction here. "launch_plain" is the size along x, or 0 if the
-    launch is folded or has an offset, so that one test can find both those and surplus work-items.
+    launch is folded or has an offset. Kernels with a barrier test that alone. On Vulkan, the others
+    find both such launches and the surplus work-items with one test.
     """
     axes, asked = range(unit.dimensions or 3), set(unit.geometry)
     sizes = [read(_variable(unit, "launch_size", axis)) for axis in axes]

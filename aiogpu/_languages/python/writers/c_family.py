@@ -5,7 +5,7 @@ from functools import cached_property
 
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.tree import Array, Expression, Function, Operation, Variable
-from aiogpu._languages.python.writers.guards import is_float_constant, is_negation
+from aiogpu._languages.python.writers.guards import hidden_values
 from aiogpu._languages.python.writers.writer import (
     ATOM,
     UNARY,
@@ -34,7 +34,7 @@ class CWriter(Writer):
         """Its declaration. With the alignment known, neighbouring loads become one."""
 
     def heading(self) -> Lines:
-        for name in sorted(self._unseen_types):
+        for name in sorted({dtypes.in_register(each.type) for each in self._hidden.values()}):
             type_, total = self.types[name], "value + (groups == 0)"
             if dtypes.is_float(name):
                 total = f"{self.native('bits', name, ['value'])} + (groups == 0)"
@@ -70,24 +70,20 @@ class CWriter(Writer):
     def rare(self, condition: str) -> str:
         return f"__builtin_expect({condition}, 0)" if self.is_nvidia else condition
 
-    def operation(self, node: Operation) -> Text:
-        if self.is_nvidia and node.type == "bool":
-            pairs = ((each, self.text(each)) for each in node.operands)
-            texts = [self._unseen(o, text) if is_float_constant(o) else text for o, text in pairs]
-            return self.join(node.operator, texts)
-        if not _wraps(node):
-            return super().operation(node)
-        text = self.cast(node.type, self._wrapping(node))
-        return self._unseen(node, text) if self.is_nvidia and is_negation(node) else text
-
-    def _unseen(self, node: Expression, text: Text) -> Text:
-        self._unseen_types.add(type_ := dtypes.in_register(node.type))
-        return f"unseen_{type_}({text[0]})", ATOM
+    def text(self, node: Expression) -> Text:
+        text = super().text(node)
+        if id(node) in self._hidden:
+            return f"unseen_{dtypes.in_register(node.type)}({text[0]})", ATOM
+        return text
 
     @cached_property
-    def _unseen_types(self) -> set[str]:
-        """Whole once the functions are written, which is before the heading."""
-        return set()
+    def _hidden(self) -> dict[int, Expression]:
+        return hidden_values(self.usage) if self.is_nvidia else {}
+
+    def operation(self, node: Operation) -> Text:
+        return (
+            self.cast(node.type, self._wrapping(node)) if _wraps(node) else super().operation(node)
+        )
 
     def _wrapping(self, node: Operation) -> Text:
         first, *rest = node.operands
@@ -96,7 +92,7 @@ class CWriter(Writer):
 
     def _unsigned(self, node: Expression, may_stay: bool = False) -> Text:
         """The same bits. C converts an operation's second operand by itself."""
-        if isinstance(node, Operation) and _wraps(node):
+        if isinstance(node, Operation) and _wraps(node) and id(node) not in self._hidden:
             return self._wrapping(node)
         return (
             self.text(node) if may_stay else self.cast(dtypes.unsigned(node.type), self.text(node))

@@ -8,11 +8,12 @@ cast to a narrower float and back, and in version 22 compares a widened integer 
 """
 
 import math
+from functools import cached_property
 
 from aiogpu._languages.python import dtypes
 from aiogpu._languages.python.tree import Constant, Convert, Expression, Operation
 from aiogpu._languages.python.writers.glsl import GlslWriter
-from aiogpu._languages.python.writers.guards import is_float_constant, is_negation
+from aiogpu._languages.python.writers.guards import hidden_values
 from aiogpu._languages.python.writers.writer import ATOM, Lines, Text
 
 _UNSEEN = {
@@ -35,16 +36,16 @@ class GuardedGlslWriter(GlslWriter):
         match node:
             case Constant(type_, 0) if dtypes.is_float(type_):
                 return self._unseen(node)
-            case Operation() if is_negation(node):
+            case _ if id(node) in self._hidden:
                 return self._unseen(node)
             case Convert("int64" | "uint64" as type_, Expression("bool") as flag):
                 return self.cast(type_, (f"uint({self.code(flag)}) + UNSEEN_ZERO", 0))
             case Convert() if self.machine.is_mesa and _changes_kind(node):
                 return self._unseen(node)
-            case Operation("bool", sign, both) if any(map(_is_risky_bound, both)):
-                texts = [self._unseen(o) if _is_risky_bound(o) else self.text(o) for o in both]
+            case Operation("bool", sign, both) if any(map(_is_long_constant, both)):
+                texts = [self._unseen(o) if _is_long_constant(o) else self.text(o) for o in both]
                 return self.join(sign, texts)
-            case Operation("bool", "==" | "!=" as sign, (a, b)) if dtypes.is_float(a.type):
+            case Operation("bool", sign, (a, b)) if "=" in sign and _may_be_one_float(a, b):
                 return self.join(sign, [self.text(a), self._unseen(b)])
         return super().text(node)
 
@@ -54,6 +55,10 @@ class GuardedGlslWriter(GlslWriter):
                 if self.machine.is_mesa if sign == "-" else not _is_power_of_two(right):
                     return self.join(sign, [self.within(left), self._unseen(right)])
         return super().within(node)
+
+    @cached_property
+    def _hidden(self) -> dict[int, Expression]:
+        return hidden_values(self.usage)
 
     def _unseen(self, node: Expression) -> Text:
         return f"unseen_{dtypes.in_register(node.type)}({super().text(node)[0]})", ATOM
@@ -66,8 +71,12 @@ def _changes_kind(node: Convert) -> bool:
     return (source, target) == ("int32", "int64")
 
 
-def _is_risky_bound(node: Expression) -> bool:
-    return is_float_constant(node) or (isinstance(node, Constant) and node.type == "int64")
+def _is_long_constant(node: Expression) -> bool:
+    return isinstance(node, Constant) and node.type == "int64"
+
+
+def _may_be_one_float(a: Expression, b: Expression) -> bool:
+    return dtypes.is_float(a.type) and not (isinstance(a, Constant) or isinstance(b, Constant))
 
 
 def _is_power_of_two(node: Expression) -> bool:
