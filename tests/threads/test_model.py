@@ -1,5 +1,6 @@
 """The random programs of the model, from several threads and loops at once on one device."""
 
+import contextlib
 import random
 import sys
 import threading
@@ -23,7 +24,8 @@ class Beside(Run):
             self.gates.pop().open()
         for _, task in self.history[-3:]:
             if task is not None and task.status != "withdrawn":
-                await task
+                with contextlib.suppress(aiogpu.WithdrawnError):  # its stream may be aborting
+                    await task
 
 
 @pytest.fixture(autouse=True)
