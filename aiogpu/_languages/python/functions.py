@@ -84,7 +84,7 @@ def instance(
     if key in unit.refused:  # or each pass of each caller would try again
         raise unit.refused[key].again()
     check_parameters(definition)
-    function = Function(definition.name, parameters, is_ours=definition.is_ours)
+    function = Function(definition.name, parameters)
     unit.calling.append(definition)
     try:
         Body(unit, definition).translate(function, arguments)

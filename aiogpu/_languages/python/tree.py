@@ -40,7 +40,6 @@ class Function:
     gives_tuple: bool = False
     has_effects: bool = False
     cast_to: str = ""  # if each `return` is of a cast to this type
-    is_ours: bool = False
 
 
 @dataclass(frozen=True, eq=False)
