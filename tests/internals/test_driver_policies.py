@@ -1,6 +1,8 @@
 """Choices that depend on a driver which the tests may not have."""
 
 import gc
+import threading
+from ctypes import c_size_t
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +16,8 @@ from aiogpu._backends.vulkan.context import choose_queues
 from aiogpu._building.staging import restore_places
 from tests.conformance.imaging import filled
 from tests.conftest import SELECTORS
-from tests.kernels import kernel
+from tests.kernels import kernel, until
+from tests.sharing.calls import add_one
 
 ALL, COMPUTE, COPY = 7, 6, 4
 
@@ -58,6 +61,67 @@ async def test_kept_sub_buffers_are_few_and_released_newest_first(
         assert (await y.read()).tolist() == [*range(200, 0, -1), *[0] * 824]
         assert (len(made), released) == (3, [])
     assert [handle for handle in released if handle in made] == made[::-1]
+
+
+class FirstUses:
+    """Logs what is done to sub-buffers, and holds the first one's thread in its first use."""
+
+    def __init__(self, monkeypatch, hooks):
+        self.log, self.held, self.go = [], threading.Event(), threading.Event()
+        quirks = {"keeps_sub_buffers": True, "first_use_races": True}
+        monkeypatch.setattr(context, "quirks_of", lambda name: replace(quirks_of(name), **quirks))
+        hooks.update(
+            clCreateSubBuffer=self.create, clEnqueueMigrateMemObjects=self.use, clFinish=self.finish
+        )
+
+    def create(self, real, *arguments):
+        self.log.append(("made", made := real(*arguments)))
+        return made
+
+    def use(self, real, queue, count, handles, flags, *events):
+        if flags == 0:  # an allocation's differ, as its bytes don't matter
+            self.log.append(("used", c_size_t.from_address(handles).value))
+        return real(queue, count, handles, flags, *events)
+
+    def finish(self, real, queue):
+        if self.log and self.log[-1][0] == "used":
+            self.held.set()
+            self.go.wait(120)
+            self.log.append(("finished", self.log[-1][1]))
+        return real(queue)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("first", ["launch", "call"])
+@pytest.mark.backends("opencl")
+async def test_a_sub_buffer_is_used_once_before_any_thread_makes_another(
+    anyio_backend, monkeypatch, hooks, first
+):
+    uses = FirstUses(monkeypatch, hooks)
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        add, y = await kernel(gpu, "add"), await gpu.zeros(4096, "i4")
+        await y.fence()
+        work = {
+            "launch": lambda: add(1024, y[:1024], 1, 1024),
+            "call": lambda: gpu.foreign(add_one, "pyopencl")(y[1024:]),
+        }
+        try:
+            for name in sorted(work, key=lambda name: name != first):
+                task = work[name]()
+                await until(lambda task=task: uses.held.is_set() and task.status == "running")
+        finally:
+            uses.go.set()
+        for again in work.values():
+            again()
+        assert_array_equal(await y.read(), 2)
+    made = [handle for what, handle in uses.log if what == "made"]
+    assert len(made) == 2
+    assert uses.log == [(what, handle) for handle in made for what in ("made", "used", "finished")]
+
+
+def test_only_nvidia_needs_that_first_use():
+    assert quirks_of("NVIDIA CUDA").first_use_races
+    assert not quirks_of("Portable Computing Language").first_use_races
 
 
 @pytest.mark.anyio

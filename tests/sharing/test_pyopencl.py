@@ -217,6 +217,17 @@ async def test_an_adopted_array_in_a_graph_and_after_its_release(gpu, queue):
     assert await holds(y, 6)
 
 
+@pytest.mark.parametrize("flag", ["COPY_HOST_PTR", "USE_HOST_PTR"])
+async def test_new_views_see_the_work_on_memory_that_was_still_on_the_host(gpu, queue, flag):
+    add, host = await kernels.kernel(gpu, "add"), np.zeros(1 << 16, "i4")
+    data = cl.Buffer(queue.context, getattr(cl.mem_flags, flag), hostbuf=host)
+    y = gpu.adopt(cla.Array(queue, host.shape, host.dtype, data=data))
+    add(y.size, y, 5, y.size)
+    for start in range(0, y.size, 4096):
+        add(4096, y[start : start + 4096], 1, 4096)
+    assert await holds(y, 6)
+
+
 async def test_temporaries_come_from_a_pool(gpu):
     where = gpu.foreign(lambda x: (x + x).base_data, "pyopencl")
     assert isinstance(await where(await gpu.zeros(64, "i4")), tools.PooledBuffer)

@@ -46,6 +46,7 @@ class OpenCLBackend:
             context.api.address_of,
             context.handle.value or 0,
             context.device.value or 0,
+            context.first_uses.value or 0,
             context.max_pattern,
             quirks,
             version,

@@ -83,8 +83,9 @@ class Context:
             check(cl.clRetainContext(self.handle), "opening it")
         self.objects.add(cl.clReleaseContext, self.handle)
         try:
-            self._queue = create(cl.clCreateCommandQueue, "opening it", self.handle, self.device, 0)
-            self.objects.add(cl.clReleaseCommandQueue, self._queue)
+            self._queue = self._new_queue()
+            # One of their own, so that a launch never waits behind an allocation.
+            self.first_uses = self._new_queue() if self.quirks.first_use_races else c_void_p()
         except BaseException:
             self.close()
             raise
@@ -132,6 +133,11 @@ class Context:
 
     def close(self) -> None:
         self.objects.release_all()
+
+    def _new_queue(self) -> c_void_p:
+        queue = create(self.api.clCreateCommandQueue, "opening it", self.handle, self.device, 0)
+        self.objects.add(self.api.clReleaseCommandQueue, queue)
+        return queue
 
     def _touch(self, queue: c_void_p, handle: c_void_p) -> int:
         undefined = ctypes.c_uint64(2)  # CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED

@@ -90,7 +90,11 @@ cdef struct Functions:
         Handle, Handle, void*, size_t*, size_t*, uint32_t, Handle*, Handle*
     ) noexcept nogil
     int (*clEnqueueMarkerWithWaitList)(Handle, uint32_t, Handle*, Handle*) noexcept nogil
+    int (*clEnqueueMigrateMemObjects)(
+        Handle, uint32_t, Handle*, uint64_t, uint32_t, Handle*, Handle*
+    ) noexcept nogil
     int (*clFlush)(Handle) noexcept nogil
+    int (*clFinish)(Handle) noexcept nogil
     int (*clGetEventInfo)(Handle, uint32_t, size_t, void*, size_t*) noexcept nogil
     int (*clGetEventProfilingInfo)(Handle, uint32_t, size_t, void*, size_t*) noexcept nogil
     int (*clWaitForEvents)(uint32_t, Handle*) noexcept nogil
@@ -124,7 +128,9 @@ cdef load_functions(Functions* cl, look_up, bint command_buffers):
     load(&cl.clEnqueueCopyBuffer, look_up("clEnqueueCopyBuffer", 9))
     load(&cl.clEnqueueFillBuffer, look_up("clEnqueueFillBuffer", 9))
     load(&cl.clEnqueueMarkerWithWaitList, look_up("clEnqueueMarkerWithWaitList", 4))
+    load(&cl.clEnqueueMigrateMemObjects, look_up("clEnqueueMigrateMemObjects", 7))
     load(&cl.clFlush, look_up("clFlush", 1))
+    load(&cl.clFinish, look_up("clFinish", 1))
     load(&cl.clGetEventInfo, look_up("clGetEventInfo", 5))
     load(&cl.clGetEventProfilingInfo, look_up("clGetEventProfilingInfo", 5))
     load(&cl.clWaitForEvents, look_up("clWaitForEvents", 2))

@@ -39,6 +39,7 @@ cdef class OpenCLCode(Code):
 
 cdef class Launcher(Copier):
     cdef bint keeps_sub_buffers, copies_texels, polls_synchronise
+    cdef Handle first_uses  # the queue for those of sub-buffers, if the driver needs one
     cdef Handles copied  # for the present launch: accesses, each followed by its copy
     cdef Handle samplers[SAMPLER_CODES]
     cdef uint32_t formats[MOST_FORMATS][3]  # OpenCL's order and type for ours, and a texel's bytes
@@ -116,13 +117,21 @@ cdef class Launcher(Copier):
         if fills_allocation(access):
             return memory_of(side_of(access))
         if access.flags & ENTIRE:
-            return kept_sub_buffer(&self.cl, storage, offset_of(access), room, status)
+            return self.kept_sub_buffer(storage, offset_of(access), room, status)
         if self.keeps_sub_buffers:
             while size < size_of(access):
                 size *= 2
-            return kept_sub_buffer(&self.cl, storage, offset_of(access), min(size, room), status)
+            return self.kept_sub_buffer(storage, offset_of(access), min(size, room), status)
         made = sub_buffer(&self.cl, storage, offset_of(access), size_of(access), status)
         return self.own(made, status)
+
+    cdef Handle kept_sub_buffer(
+        self, Storage* storage, int64_t offset, int64_t size, int* status
+    ) noexcept nogil:
+        PyThread_acquire_lock(keeping, 1)
+        cdef Handle handle = find_or_make(&self.cl, self.first_uses, storage, offset, size, status)
+        PyThread_release_lock(keeping)
+        return handle
 
     cdef Handle view_texels(self, Access* access, int* status) noexcept nogil:
         cdef uint32_t* format = self.formats[access.flags >> DETAIL_SHIFT]

@@ -28,6 +28,7 @@ class OpenCLPlayer(Launcher):
         look_up: Callable[[str, int], int],
         context: int,
         device: int,
+        first_uses: int,
         max_pattern: int,
         quirks: Quirks,
         extension: tuple[int, int, int] | None,

@@ -70,13 +70,14 @@ cdef class OpenCLPlayer(Launcher):
     cdef Handle device
     cdef Handle handles[2][ALL_QUEUES]  # plain ones, and slower ones that can time work
 
-    def __init__(self, look_up, size_t context, size_t device, int64_t max_pattern, quirks,
-                 extension, list formats, bint polite):
+    def __init__(self, look_up, size_t context, size_t device, size_t first_uses,
+                 int64_t max_pattern, quirks, extension, list formats, bint polite):
         """`extension` is the version of `cl_khr_command_buffer`, if it is to be used."""
         # NVIDIA's enqueue blocks after about 340 unfinished commands.
         Player.__init__(self, WORK_QUEUES, 300, quirks.queues_share_objects, polite)
         load_functions(&self.cl, look_up, extension is not None)
         self.context, self.device, self.max_pattern = <Handle>context, <Handle>device, max_pattern
+        self.first_uses = <Handle>first_uses
         self.keeps_sub_buffers = quirks.keeps_sub_buffers
         self.copies_texels = quirks.copies_texels
         self.copies_first_layer = quirks.copies_first_layer
@@ -120,7 +121,7 @@ cdef class OpenCLPlayer(Launcher):
         cdef int status = 0
         cdef Handle handle
         with nogil:
-            handle = kept_sub_buffer(&self.cl, &allocation.storage, offset, size, &status)
+            handle = self.kept_sub_buffer(&allocation.storage, offset, size, &status)
         return status, <size_t>handle
 
     cdef int submit(self, Submission* submission) noexcept nogil:

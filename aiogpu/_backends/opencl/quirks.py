@@ -14,6 +14,9 @@ class Quirks:
     # It crashes unless sub-buffers that overlap are released newest first. So they are kept, in
     # a few sizes for each offset, until their parent goes.
     keeps_sub_buffers: bool = False
+    # A sub-buffer's first use corrupts its memory if another thread is making one of that parent.
+    # Later uses are safe. So each is used once as it is made, before pyopencl or a kernel gets it.
+    first_use_races: bool = False
     # It makes no image of a sub-buffer. So a texel buffer that needs one is copied, and back.
     copies_texels: bool = False
     # Between a buffer and a 1-D image, it refuses to copy any layer but the first.
@@ -40,6 +43,7 @@ _TABLE = {
         queues_share_objects=True,
         needs_an_argument=True,
         keeps_sub_buffers=True,
+        first_use_races=True,
         copies_first_layer=True,
         slow_at_narrow_rows=True,
     ),

@@ -47,20 +47,13 @@ cdef Handle sub_buffer(
     return cl.clCreateSubBuffer(parent, 0, BUFFER_CREATE_TYPE_REGION, region, status)
 
 
-cdef Handle kept_sub_buffer(
-    Functions* cl, Storage* storage, int64_t offset, int64_t size, int* status
-) noexcept nogil:
-    PyThread_acquire_lock(keeping, 1)
-    cdef Handle handle = find_or_make(cl, storage, offset, size, status)
-    PyThread_release_lock(keeping)
-    return handle
-
-
 cdef Handle find_or_make(
-    Functions* cl, Storage* storage, int64_t offset, int64_t size, int* status
+    Functions* cl, Handle first_uses, Storage* storage, int64_t offset, int64_t size, int* status
 ) noexcept nogil:
+    """Needs `keeping`. A new one is used once on the queue `first_uses`, if there is that."""
     cdef Kept* kept
     cdef SubBuffer* slot
+    cdef Handle made
     if not storage.extra:
         storage.extra = calloc(1, sizeof(Kept))
     kept = <Kept*>storage.extra
@@ -68,12 +61,19 @@ cdef Handle find_or_make(
         status[0] = OUT_OF_HOST_MEMORY
         return NULL
     slot = find(kept.table, kept.slots, offset, size)
-    if not slot.handle:
-        if not add(&kept.in_order, NULL):
-            status[0] = OUT_OF_HOST_MEMORY
-            return NULL
-        slot[0] = SubBuffer(offset, size, sub_buffer(cl, storage, offset, size, status))
-        kept.in_order.items[kept.in_order.count - 1] = slot.handle
+    if slot.handle:
+        return slot.handle
+    if not add(&kept.in_order, NULL):
+        status[0] = OUT_OF_HOST_MEMORY
+        return NULL
+    made = sub_buffer(cl, storage, offset, size, status)
+    kept.in_order.items[kept.in_order.count - 1] = made
+    if made and first_uses:
+        # The bytes are on the device already, so nothing moves, and no running kernel is awaited.
+        status[0] = cl.clEnqueueMigrateMemObjects(first_uses, 1, &made, 0, 0, NULL, NULL)
+        status[0] = status[0] or cl.clFinish(first_uses)
+    if not status[0]:
+        slot[0] = SubBuffer(offset, size, made)
     return slot.handle
 
 
