@@ -63,13 +63,25 @@ async def test_kept_sub_buffers_are_few_and_released_newest_first(
     assert [handle for handle in released if handle in made] == made[::-1]
 
 
+@pytest.fixture
+def racing(monkeypatch):
+    quirks = {"keeps_sub_buffers": True, "first_use_races": True}
+    monkeypatch.setattr(context, "quirks_of", lambda name: replace(quirks_of(name), **quirks))
+
+
+def launch_and_call(gpu, add, y):
+    """Each adds 1 to its own part."""
+    return {
+        "launch": lambda: add(1024, y[:1024], 1, 1024),
+        "call": lambda: gpu.foreign(add_one, "pyopencl")(y[1024:]),
+    }
+
+
 class FirstUses:
     """Logs what is done to sub-buffers, and holds the first one's thread in its first use."""
 
-    def __init__(self, monkeypatch, hooks):
+    def __init__(self, hooks):
         self.log, self.held, self.go = [], threading.Event(), threading.Event()
-        quirks = {"keeps_sub_buffers": True, "first_use_races": True}
-        monkeypatch.setattr(context, "quirks_of", lambda name: replace(quirks_of(name), **quirks))
         hooks.update(
             clCreateSubBuffer=self.create, clEnqueueMigrateMemObjects=self.use, clFinish=self.finish
         )
@@ -95,16 +107,13 @@ class FirstUses:
 @pytest.mark.parametrize("first", ["launch", "call"])
 @pytest.mark.backends("opencl")
 async def test_a_sub_buffer_is_used_once_before_any_thread_makes_another(
-    anyio_backend, monkeypatch, hooks, first
+    anyio_backend, racing, hooks, first
 ):
-    uses = FirstUses(monkeypatch, hooks)
+    uses = FirstUses(hooks)
     async with aiogpu.open(SELECTORS["opencl"]) as gpu:
         add, y = await kernel(gpu, "add"), await gpu.zeros(4096, "i4")
         await y.fence()
-        work = {
-            "launch": lambda: add(1024, y[:1024], 1, 1024),
-            "call": lambda: gpu.foreign(add_one, "pyopencl")(y[1024:]),
-        }
+        work = launch_and_call(gpu, add, y)
         try:
             for name in sorted(work, key=lambda name: name != first):
                 task = work[name]()
@@ -117,6 +126,26 @@ async def test_a_sub_buffer_is_used_once_before_any_thread_makes_another(
     made = [handle for what, handle in uses.log if what == "made"]
     assert len(made) == 2
     assert uses.log == [(what, handle) for handle in made for what in ("made", "used", "finished")]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("refused", ["clEnqueueMigrateMemObjects", "clFinish"])
+@pytest.mark.parametrize("user", ["launch", "call"])
+@pytest.mark.backends("opencl")
+async def test_a_sub_buffer_whose_first_use_failed_is_given_to_nobody(racing, tap, refused, user):
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        add, y = await kernel(gpu, "add"), await gpu.zeros(4096, "i4")
+        await y.fence()
+        work = launch_and_call(gpu, add, y)
+        tap.fail_next((refused,), "refused")
+        with pytest.raises(aiogpu.OutOfMemoryError):
+            await work[user]()
+        y.fill(0)
+        for again in work.values():
+            again()
+        assert_array_equal(await y.read(), 1)
+    assert tap.calls["clCreateSubBuffer"] == 3 and not tap.leaked()
 
 
 def test_only_nvidia_needs_that_first_use():

@@ -218,13 +218,13 @@ async def test_an_adopted_array_in_a_graph_and_after_its_release(gpu, queue):
 
 
 @pytest.mark.parametrize("flag", ["COPY_HOST_PTR", "USE_HOST_PTR"])
-async def test_new_views_see_the_work_on_memory_that_was_still_on_the_host(gpu, queue, flag):
-    add, host = await kernels.kernel(gpu, "add"), np.zeros(1 << 16, "i4")
+@pytest.mark.parametrize("order", [1, -1], ids=["whole first", "slices first"])
+async def test_slices_and_the_whole_agree_on_memory_that_was_on_the_host(gpu, queue, flag, order):
+    add, host = await kernels.kernel(gpu, "add"), np.full(1 << 16, 4, "i4")
     data = cl.Buffer(queue.context, getattr(cl.mem_flags, flag), hostbuf=host)
     y = gpu.adopt(cla.Array(queue, host.shape, host.dtype, data=data))
-    add(y.size, y, 5, y.size)
-    for start in range(0, y.size, 4096):
-        add(4096, y[start : start + 4096], 1, 4096)
+    for part in [y, *(y[start : start + 4096] for start in range(0, y.size, 4096))][::order]:
+        add(part.size, part, 1, part.size)
     assert await holds(y, 6)
 
 

@@ -84,7 +84,7 @@ class Context:
         self.objects.add(cl.clReleaseContext, self.handle)
         try:
             self._queue = self._new_queue()
-            # One of their own, so that a launch never waits behind an allocation.
+            # Not `_queue`, where a launch's new sub-buffer would wait behind an allocation.
             self.first_uses = self._new_queue() if self.quirks.first_use_races else c_void_p()
         except BaseException:
             self.close()

@@ -39,7 +39,7 @@ cdef class OpenCLCode(Code):
 
 cdef class Launcher(Copier):
     cdef bint keeps_sub_buffers, copies_texels, polls_synchronise
-    cdef Handle first_uses  # the queue for those of sub-buffers, if the driver needs one
+    cdef Handle first_uses  # a queue on which each new sub-buffer is used once, or NULL
     cdef Handles copied  # for the present launch: accesses, each followed by its copy
     cdef Handle samplers[SAMPLER_CODES]
     cdef uint32_t formats[MOST_FORMATS][3]  # OpenCL's order and type for ours, and a texel's bytes

@@ -14,8 +14,8 @@ class Quirks:
     # It crashes unless sub-buffers that overlap are released newest first. So they are kept, in
     # a few sizes for each offset, until their parent goes.
     keeps_sub_buffers: bool = False
-    # A sub-buffer's first use corrupts its memory if another thread is making one of that parent.
-    # Later uses are safe. So each is used once as it is made, before pyopencl or a kernel gets it.
+    # It can crash if a sub-buffer is first used while another thread makes one of that parent.
+    # Later uses are safe. So each one that is kept is used once as it is made, under a lock.
     first_use_races: bool = False
     # It makes no image of a sub-buffer. So a texel buffer that needs one is copied, and back.
     copies_texels: bool = False

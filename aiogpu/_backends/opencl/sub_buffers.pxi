@@ -50,7 +50,7 @@ cdef Handle sub_buffer(
 cdef Handle find_or_make(
     Functions* cl, Handle first_uses, Storage* storage, int64_t offset, int64_t size, int* status
 ) noexcept nogil:
-    """Needs `keeping`. A new one is used once on the queue `first_uses`, if there is that."""
+    """Needs `keeping`. A new one is used once on the queue `first_uses`, unless that is NULL."""
     cdef Kept* kept
     cdef SubBuffer* slot
     cdef Handle made
@@ -69,7 +69,7 @@ cdef Handle find_or_make(
     made = sub_buffer(cl, storage, offset, size, status)
     kept.in_order.items[kept.in_order.count - 1] = made
     if made and first_uses:
-        # The bytes are on the device already, so nothing moves, and no running kernel is awaited.
+        # This waits for no running kernel, and moves only adopted bytes that were on the host.
         status[0] = cl.clEnqueueMigrateMemObjects(first_uses, 1, &made, 0, 0, NULL, NULL)
         status[0] = status[0] or cl.clFinish(first_uses)
     if not status[0]:
