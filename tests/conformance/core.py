@@ -34,6 +34,9 @@ async def settle(gpu):
         scratch = await gpu.empty(1, "u1")
         for _ in range(2):
             await scratch.fill(0)
+            # An opened gate is passed on by a chore, which may take many turns on a busy machine.
+            while gpu._engine.pump.chores:
+                await scratch.fill(0)
 
 
 async def holds(buffer, value):
