@@ -148,6 +148,40 @@ async def test_a_sub_buffer_whose_first_use_failed_is_given_to_nobody(racing, ta
     assert tap.calls["clCreateSubBuffer"] == 3 and not tap.leaked()
 
 
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("held_in", ["clCreateImage", "clEnqueueNDRangeKernel"])
+@pytest.mark.backends("opencl")
+async def test_no_sub_buffer_is_made_beside_a_texel_buffers_new_image(racing, hooks, held_in):
+    source = """kernel void look(read_only image1d_buffer_t texels, global int *out) {
+        out[get_global_id(0)] = read_imagei(texels, (int)get_global_id(0)).x; }"""
+    log, go = [], threading.Event()
+
+    def hold(real, *arguments):
+        log.append("entered")
+        go.wait(120)
+        result = real(*arguments)
+        log.append("left")
+        return result
+
+    async with aiogpu.open(SELECTORS["opencl"]) as gpu:
+        look = await gpu.build(source).look
+        y, out = await gpu.array([7] * 4096, "i4"), await gpu.empty(1024, "i4")
+        await look(1024, y[:1024], out)
+        hooks[held_in] = hold
+        hooks["clCreateSubBuffer"] = lambda create, *a: log.append("made") or create(*a)
+        try:
+            look(1024, y[:1024], out)
+            await until(lambda: log)
+            call = gpu.foreign(add_one, "pyopencl")(y[1024:])
+            await until(lambda: call.status != "pending")
+        finally:
+            go.set()
+        await call
+        assert_array_equal(await out.read(), 7)
+    assert log == ["entered", "left", "made"]
+
+
 def test_only_nvidia_needs_that_first_use():
     assert quirks_of("NVIDIA CUDA").first_use_races
     assert not quirks_of("Portable Computing Language").first_use_races

@@ -55,6 +55,7 @@ cdef class Launcher(Copier):
         cdef size_t[3] start
         cdef size_t* offset = NULL
         cdef int index, status = 0, dimensions = step.dimensions
+        cdef bint has_new_image = False
         if step.kind == STEP_LAUNCH_AT:
             offset = &start[0]
             for index in range(3):
@@ -91,7 +92,7 @@ cdef class Launcher(Copier):
                 status = self.cl.clSetKernelArg(handle, index, sizeof(Handle), NULL)
             else:
                 if access.flags & TEXELS:
-                    memory = self.view_texels(access, &status)
+                    memory, has_new_image = self.view_texels(access, &status), True
                 else:
                     memory = self.argument(access, &status)
                 status = status or self.cl.clSetKernelArg(handle, index, sizeof(Handle), &memory)
@@ -99,9 +100,14 @@ cdef class Launcher(Copier):
         if status:
             return status
         if not self.buffer:
+            # A texel buffer's image is a part of an allocation too, and this is its first use.
+            if has_new_image and self.first_uses:
+                PyThread_acquire_lock(keeping, 1)
             status = self.cl.clEnqueueNDRangeKernel(
                 self.queue, handle, dimensions, offset, items, group, 0, NULL, self.event()
             )
+            if has_new_image and self.first_uses:
+                PyThread_release_lock(keeping)
             return status or self.copy_back()
         status = self.added(self.cl.clCommandNDRangeKernelKHR(
             self.buffer, NULL, NULL, handle, dimensions, offset, items, group,
@@ -146,9 +152,11 @@ cdef class Launcher(Copier):
         memset(&description, 0, sizeof(description))
         description.type, description.buffer = IMAGE1D_BUFFER, memory
         description.sizes[0] = size_of(access) // format[2]
+        PyThread_acquire_lock(keeping, 1)
         memory = self.cl.clCreateImage(
             self.context, MEM_READ_WRITE, format, &description, NULL, status
         )
+        PyThread_release_lock(keeping)
         return self.own(memory, status)
 
     cdef Handle copy_of(self, Access* access, int* status) noexcept nogil:

@@ -15,7 +15,8 @@ cdef struct Kept:  # an allocation's, until it is freed
     SubBuffer* table  # open addressing, at most half full
     int slots
 
-cdef PyThread_type_lock keeping = PyThread_allocate_lock()  # foreign calls add to the tables too
+# Foreign calls add to the tables too, and two devices may adopt one allocation.
+cdef PyThread_type_lock keeping = PyThread_allocate_lock()
 
 
 cdef bint add(Handles* handles, Handle handle) noexcept nogil:
