@@ -34,6 +34,7 @@ class PythonKernel(Dispatcher):
     """From `@aiogpu.kernel`. Calling it queues a launch on the device that holds its buffers."""
 
     _fills = False  # whether each launch writes all of the arrays that it only writes
+    _bad_index: str | None = None  # an operation's message, whose caller has not seen its source
 
     def __init__(self, function: Callable[..., Any], debug: bool) -> None:
         if not isinstance(function, FunctionType):
@@ -211,12 +212,16 @@ class PythonKernel(Dispatcher):
         )
         program = Program(build := Build(engine, of.name, start, ArrayChecks))
         if self._debug:
-            program._kernels[of.name] = _CheckedKernel(build, of.name)
+            program._kernels[of.name] = _CheckedKernel(build, of.name, self._bad_index)
         return program
 
 
 class _CheckedKernel(Kernel):
-    __slots__ = ()
+    __slots__ = ("_bad_index",)
+
+    def __init__(self, build: Build, name: str, bad_index: str | None) -> None:
+        super().__init__(build, name)
+        self._bad_index = bad_index
 
     def __call__(self, size: Any, /, *args: Any, local: Local = None, **named: Any) -> Task:
         engine = self._build.engine
@@ -234,6 +239,8 @@ class _CheckedKernel(Kernel):
         checks = self._build.loaded[self._name][0]
         assert isinstance(checks, ArrayChecks)
         for number, place, array, axis in checks.sites:
+            if number == site and self._bad_index is not None:
+                return self._bad_index.format(index=index, length=length)
             if number == site:
                 return (
                     f"{self._name}: index {index} is out of range for axis {axis} of {array!r}, "

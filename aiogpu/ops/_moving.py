@@ -101,4 +101,8 @@ def _taking(mode: str) -> PythonKernel:
             at += length
         out[outer, which, inner] = items[at, outer, inner]
 
+    take._bad_index = (
+        "take: index {index} is out of range for {length} items; correct it, or pass a `mode` of "
+        "'wrap' or 'clip'"
+    )
     return take

@@ -187,6 +187,7 @@ async def test_take_fails_for_an_index_out_of_range(gpu):
         ) as caught:
             await result(ops.take(x, [0, index]))
         assert isinstance(caught.value.__cause__, IndexError)
+        assert "for 3 items; correct it, or pass a `mode`" in str(caught.value)
     assert (await x.read()).tolist() == [5, 6, 7]
 
 
