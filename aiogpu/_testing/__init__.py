@@ -8,6 +8,7 @@ from aiogpu._testing.contexts import kept_contexts
 from aiogpu._testing.devices import (
     activity,
     hold_completions,
+    is_catching_up,
     lose,
     poll,
     releases_done,
@@ -34,6 +35,7 @@ __all__ = [
     "device_threads",
     "hide_pip_drivers",
     "hold_completions",
+    "is_catching_up",
     "kept_contexts",
     "live_objects",
     "lose",

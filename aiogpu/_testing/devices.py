@@ -60,6 +60,11 @@ def lose(gpu: Device) -> None:
     gpu._engine.lose(DeviceLostError("unplugged"))
 
 
+def is_catching_up(gpu: Device) -> bool:
+    """Whether it has put work off to a later turn, such as letting go what a gate held."""
+    return bool(gpu._engine.pump.chores)
+
+
 def poll(gpu: Device) -> None:
     """Has the device look soon whether running work has ended."""
     with lock:

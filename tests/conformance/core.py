@@ -34,8 +34,7 @@ async def settle(gpu):
         scratch = await gpu.empty(1, "u1")
         for _ in range(2):
             await scratch.fill(0)
-            # An opened gate is passed on by a chore, which may take many turns on a busy machine.
-            while gpu._engine.pump.chores:
+            while _testing.is_catching_up(gpu):  # for many turns, on a busy machine
                 await scratch.fill(0)
 
 
