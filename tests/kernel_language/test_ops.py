@@ -9,6 +9,7 @@ import pytest
 
 import aiogpu
 from aiogpu import ops
+from tests.kernels import until
 
 pytestmark = pytest.mark.anyio
 
@@ -117,9 +118,9 @@ async def test_elementwise_tells_apart_lambdas_on_a_line_and_their_constants(gpu
         return (await result(ops.elementwise(lambda a: a * k, x))).tolist()
 
     assert [await scaled(2), await scaled(3)] == [[2, 4], [3, 6]]
-    builds = gpu.statistics().builds
+    await until(lambda: gpu.statistics().builds >= 4)  # a kernel can run before its build ends
     assert await scaled(2) == [2, 4]
-    assert gpu.statistics().builds == builds
+    assert gpu.statistics().builds == 4
 
 
 async def test_an_annotation_gives_an_operand_its_type(gpu):
